@@ -1,0 +1,1 @@
+"""The ONNX Runtime layer and the tensor operations lowered onto it."""

@@ -1,0 +1,5 @@
+"""einsum, equal to NumPy's: parsed, ordered, and lowered to matrix products."""
+
+from tensorserve.kernels.contraction.operation import EINSUM, einsum
+
+__all__ = ["EINSUM", "einsum"]

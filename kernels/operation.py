@@ -1,0 +1,110 @@
+"""One declaration of an operation, from which Python, /v1, /v2 and the web page all work."""
+
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+from tensorserve.kernels.arrays import Array, DType, Shape
+from tensorserve.kernels.errors import InvalidValueError, LimitError, excerpt
+from tensorserve.kernels.inference import track
+from tensorserve.kernels.parameters import Parameters
+from tensorserve.kernels.runtime import get_runtime
+
+P = TypeVar("P", bound=Parameters)
+Tensors = Mapping[str, Array]
+Results = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    description: str
+    dtype: DType | None = None
+    """The type that bare numbers take and that metadata shows; None where any will do."""
+    shape: Shape = (-1,)
+    """For metadata; -1 is a variable dimension."""
+    required: bool = True
+    group: Literal["list", "dict"] | None = None
+    """Set when this stands for any number of tensors, in order or by name."""
+    audio: bool = False
+
+
+class Cost(NamedTuple):
+    work: float
+    """Floating-point operations, with memory traffic counted at the same rate."""
+    result_bytes: int
+    scratch_bytes: int = 0
+
+
+WORK_PER_ELEMENT = 100
+"""Operations that a core could do in the time it takes to move one element through a kernel."""
+
+
+class AudioStream(NamedTuple):
+    samples: int
+    chunks: Generator[Array, None, None]
+
+
+class Job(NamedTuple):
+    """A validated request whose cost is known and for which nothing is allocated yet."""
+
+    cost: Cost
+    run: Callable[[], Results]
+    facts: Mapping[str, int] = {}
+    """What is known of the result beforehand, such as its seed or sample rate."""
+    stream: Callable[[], AudioStream] | None = None
+    """Set when the caller asked for the result in pieces; `cost` is then that of one piece."""
+
+
+@dataclass(frozen=True)
+class Operation(Generic[P]):
+    name: str
+    summary: str
+    parameters: type[P]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    planner: Callable[[Tensors, P], Job]
+    example: Mapping[str, Any] = field(default_factory=dict)
+    """A working /v1 request."""
+    reports: tuple[str, ...] = ()
+    """The facts of a job that a response holds beside its tensors."""
+
+    def plan(self, tensors: Tensors, values: Mapping[str, Any]) -> Job:
+        parameters = self.parameters.check(values)
+        self._check_names(tensors)
+        job = self.planner(tensors, parameters)
+        config = get_runtime().config
+        _, result, scratch = job.cost
+        if result > config.max_result_bytes:
+            raise LimitError(
+                "the result's size in bytes", result, "max_result_bytes", config.max_result_bytes
+            )
+        if scratch > config.max_intermediate_bytes:
+            raise LimitError(
+                "the working memory in bytes",
+                scratch,
+                "max_intermediate_bytes",
+                config.max_intermediate_bytes,
+            )
+        return job
+
+    def call(self, tensors: Tensors, values: Mapping[str, Any]) -> Results:
+        """Plan and run at once, as the Python interface does."""
+        results = self.plan(tensors, values).run()
+        for array in results.values():
+            track(array)
+        return results
+
+    def _check_names(self, tensors: Tensors) -> None:
+        if self.inputs and self.inputs[0].group:
+            return
+        names = [spec.name for spec in self.inputs]
+        for name in tensors:
+            if name not in names:
+                raise InvalidValueError(
+                    f"unknown input {excerpt(name)}; {self.name} takes: {', '.join(names)}",
+                    name[:80],
+                )
+        for spec in self.inputs:
+            if spec.required and spec.name not in tensors:
+                raise InvalidValueError(f"the input {spec.name} is missing", spec.name)

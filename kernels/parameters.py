@@ -1,0 +1,55 @@
+"""The base of every operation's parameter model."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from tensorserve.kernels.errors import InvalidTypeError, InvalidValueError, excerpt
+
+
+def plain(value: Any) -> Any:
+    """Turn NumPy's scalars and small arrays into the Python values that strict types accept."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(plain)]
+Boolean = Annotated[bool, BeforeValidator(plain)]
+Seed = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(plain)]
+
+
+def seed_or_drawn(seed: int | None) -> int:
+    # Small enough for any client to read it exactly and send it back.
+    return secrets.randbits(31) if seed is None else seed
+
+
+class Parameters(BaseModel):
+    """Strict parameters: `true`, `2.0` and `"2"` are not integers, and unknown names are errors."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def check(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as failure:
+            raise cls._explain(failure) from None
+
+    @classmethod
+    def _explain(cls, failure: ValidationError) -> InvalidValueError:
+        error = failure.errors(include_url=False, include_input=False)[0]
+        cause = error.get("ctx", {}).get("error")
+        if isinstance(cause, InvalidValueError):
+            return cause
+        field = str(error["loc"][0])[:80] if error["loc"] else None
+        if error["type"] == "extra_forbidden":
+            known = ", ".join(cls.model_fields) or "none"
+            return InvalidValueError(
+                f"unknown parameter {excerpt(field)}; the parameters are: {known}", field
+            )
+        kind = InvalidTypeError if error["type"].endswith("_type") else InvalidValueError
+        return kind(f"{field}: {cause or error['msg']}", field)

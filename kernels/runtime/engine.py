@@ -1,0 +1,193 @@
+"""The runtime: a device, a session cache and the threads that use them."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, cast
+
+import onnxruntime as ort
+from cachetools import LRUCache, cached
+
+from tensorserve.kernels.arrays import Array, contiguous
+from tensorserve.kernels.runtime.config import RuntimeConfig
+from tensorserve.kernels.runtime.graph import Graph, Program
+from tensorserve.kernels.runtime.providers import choose_device, open_session
+from tensorserve.kernels.runtime.workers import Workers
+
+logger = logging.getLogger("tensorserve")
+
+DeviceTensor = ort.OrtValue
+
+# Resident memory of a session that holds no weights, measured on ONNX Runtime 1.32.
+_SESSION_BYTES = 96 * 1024
+_NODE_BYTES = 6 * 1024
+
+
+class Runtime:
+    """Runs programs.
+
+    A program's session has no threads of its own: kernels cut their work into tiles and `workers`
+    runs those side by side, so the number of threads does not grow with the number of sessions.
+
+    Users' ONNX models cannot be tiled and need ONNX Runtime's threads. `global_pool` gives all
+    sessions its process-wide pool, after which it refuses any session with default options. Only
+    a process that tensorserve owns may ask for that.
+    """
+
+    def __init__(self, config: RuntimeConfig, global_pool: bool = False) -> None:
+        self.config = config
+        self.device = choose_device(config)
+        logger.info("Using the device %s: %s", *self.device)
+        self.tuned_for_cpu = self.device.name == "cpu"
+        """Whether kernels should tile their work and use the lowerings that favour a CPU."""
+        self._global_pool = global_pool
+        if global_pool:
+            ort.set_global_thread_pool_sizes(config.threads, 1)
+        self.workers = Workers(config.threads if self.tuned_for_cpu and not global_pool else 1)
+        _share_one_arena()
+
+        # Each session weighs at least an equal share of the bytes, which bounds the count too.
+        share = config.session_cache_bytes // config.session_cache_count
+        self._sessions: LRUCache[str, tuple[ort.InferenceSession, int]] = LRUCache(
+            config.session_cache_bytes,
+            getsizeof=lambda entry: max(entry[1], share),
+        )
+        self._session = cached(
+            self._sessions,
+            key=lambda program: program.structure,
+            condition=threading.Condition(),
+            info=True,
+        )(self._build_session)
+
+    def run(self, program: Program, *inputs: Array) -> list[Array]:
+        feeds = dict(zip(program.inputs, map(contiguous, inputs), strict=True))
+        feeds.update(program.constants)
+        return cast(list[Array], self._session(program)[0].run(program.outputs, feeds))
+
+    def run_into(self, program: Program, inputs: Sequence[Array], out: Array) -> list[Array]:
+        """Write the first output into `out`, which has its shape, and return the others."""
+        if not out.flags.c_contiguous:
+            first, *others = self.run(program, *inputs)
+            out[...] = first
+            return others
+        session = self._session(program)[0]
+        binding = session.io_binding()
+        # A binding borrows its arrays, so `feeds` has to outlive the run.
+        feeds = dict(zip(program.inputs, map(contiguous, inputs), strict=True))
+        feeds.update(program.constants)
+        for name, array in feeds.items():
+            binding.bind_cpu_input(name, array)
+        written, *returned = program.outputs
+        binding.bind_output(written, "cpu", 0, out.dtype, out.shape, out.ctypes.data)
+        for name in returned:
+            binding.bind_output(name)
+        session.run_with_iobinding(binding)
+        return [value.numpy() for value in binding.get_outputs()[1:]] if returned else []
+
+    def to_device(self, array: Array) -> DeviceTensor:
+        return ort.OrtValue.ortvalue_from_numpy(contiguous(array), self.device.name, 0)
+
+    def run_on_device(
+        self, program: Program, inputs: Mapping[str, DeviceTensor]
+    ) -> list[DeviceTensor]:
+        """Run on named tensors and leave the results on the device, for state between steps."""
+        session = self._session(program)[0]
+        binding = session.io_binding()
+        for name in program.inputs:
+            binding.bind_ortvalue_input(name, inputs[name])
+        for name, array in program.constants.items():
+            binding.bind_cpu_input(name, array)
+        for name in program.outputs:
+            binding.bind_output(name, self.device.name)
+        session.run_with_iobinding(binding)
+        return cast(list[DeviceTensor], binding.get_outputs())
+
+    def open_model(self, path: Path) -> ort.InferenceSession:
+        """Open a user's ONNX file, optimized and with ONNX Runtime's own threads."""
+        options = self._options(self.config.threads)
+        # An idle model's threads would otherwise spin on cores that other models need.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return open_session(path, options, self.device.name, self.config)
+
+    def trim(self) -> None:
+        """Give the arena's unused memory back to the system, after a large job."""
+        graph = Graph()
+        program = graph.finish(graph.op("Identity", graph.constant([0.0], "float32")))
+        options = ort.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        self._session(program)[0].run(None, program.constants, options)
+
+    def cache_statistics(self) -> dict[str, int]:
+        info = cast(Any, self._session).cache_info()
+        return {
+            "hits": info.hits,
+            "misses": info.misses,
+            "sessions": len(self._sessions),
+            "bytes": int(info.currsize),
+        }
+
+    def _build_session(self, program: Program) -> tuple[ort.InferenceSession, int]:
+        options = self._options(threads=1)
+        # Lowered graphs are already in their final form.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # CUDA's matrix product is for floats only.
+        integers = any(program.dtypes[name].kind != "f" for name in program.inputs[:1])
+        device = "cpu" if integers else self.device.name
+        session = open_session(program.serialize(), options, device, self.config)
+        return session, _SESSION_BYTES + _NODE_BYTES * len(program.nodes)
+
+    def _options(self, threads: int) -> ort.SessionOptions:
+        options = ort.SessionOptions()
+        if self._global_pool:
+            options.use_per_session_threads = False
+        else:
+            options.intra_op_num_threads = threads
+        # Memory patterns are remembered for every shape ever seen.
+        options.enable_mem_pattern = False
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        return options
+
+
+@cache
+def _share_one_arena() -> None:
+    """Otherwise each session would keep an arena as large as its own largest run."""
+    memory = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 0}))
+
+
+_lock = threading.Lock()
+_runtime: Runtime | None = None
+_make_runtime: Callable[[], Runtime] = lambda: Runtime(RuntimeConfig())  # noqa: E731
+
+
+def configure(make_runtime: Callable[[], Runtime]) -> None:
+    """Say how to make the process's runtime, which happens on first use."""
+    global _runtime, _make_runtime
+    with _lock:
+        _runtime, _make_runtime = None, make_runtime
+
+
+def get_runtime() -> Runtime:
+    global _runtime
+    if _runtime is None:
+        with _lock:
+            if _runtime is None:
+                _runtime = _make_runtime()
+    return _runtime
+
+
+@contextmanager
+def use_runtime(runtime: Runtime) -> Iterator[Runtime]:
+    """Replace the process's runtime for a while."""
+    global _runtime
+    previous, _runtime = _runtime, runtime
+    try:
+        yield runtime
+    finally:
+        _runtime = previous

@@ -1,0 +1,1 @@
+"""Decoders, WaveFlow, plain ONNX models and the repository that holds them."""

@@ -1,0 +1,5 @@
+"""The WaveFlow vocoder."""
+
+from tensorserve.models.waveflow.model import WaveFlow
+
+__all__ = ["WaveFlow"]

@@ -1,0 +1,87 @@
+"""Audio to log-mel, as PaddleSpeech prepares it for WaveFlow."""
+
+from functools import lru_cache
+
+import numpy as np
+import soxr
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tensorserve.kernels.arrays import Array
+from tensorserve.kernels.runtime import Graph, Program, get_runtime
+from tensorserve.kernels.runtime.workers import even_slices
+from tensorserve.models.waveflow.config import AudioConfig
+
+PEAK = 0.999
+MEL_FLOOR = 1e-5
+_FRAMES_PER_TILE = 192
+
+# Slaney's scale is linear up to 1 kHz, which is mel 15, and then has 27 mels per factor of 6.4.
+_KNEE_HERTZ, _KNEE_MEL, _LOG_STEP = 1000.0, 15.0, np.log(6.4) / 27
+
+
+def mel_spectrogram(audio: Array, sample_rate: int, config: AudioConfig) -> tuple[Array, Array]:
+    """The mel (bands, frames) of mono float32 audio, and the scaled audio aligned with it."""
+    if sample_rate != config.sample_rate:
+        resampled = soxr.resample(np.ascontiguousarray(audio), sample_rate, config.sample_rate)
+        audio = resampled if len(resampled) else audio[:1]
+    hop = config.hop_length
+    frames = -(-len(audio) // hop)
+    margin = (config.n_fft - hop) // 2
+    padding = (frames - 1) * hop + config.n_fft - len(audio)
+    padded = np.pad(audio, (padding // 2, padding - padding // 2), mode="reflect")
+    peak = max(padded.max(), -padded.min())
+    if peak > 0:
+        padded /= peak
+        padded *= PEAK
+
+    windows = sliding_window_view(padded, config.n_fft)[::hop]
+    mel = np.empty((config.n_mels, frames), np.float32)
+    runtime, program = get_runtime(), _program(config)
+    runtime.workers.for_each(
+        lambda tile: runtime.run_into(program, [windows[tile]], mel.T[tile]),
+        even_slices(frames, -(-frames // _FRAMES_PER_TILE)),
+    )
+    return mel, padded[margin : margin + frames * hop]
+
+
+def filter_bank(config: AudioConfig) -> Array:
+    """Triangles of equal area on Slaney's scale, as (bands, frequency bins)."""
+
+    def to_mel(hertz: float) -> float:
+        if hertz < _KNEE_HERTZ:
+            return hertz * _KNEE_MEL / _KNEE_HERTZ
+        return float(_KNEE_MEL + np.log(hertz / _KNEE_HERTZ) / _LOG_STEP)
+
+    top = config.fmax or config.sample_rate / 2
+    mels = np.linspace(to_mel(config.fmin), to_mel(top), config.n_mels + 2)[:, None]
+    edges = np.where(
+        mels < _KNEE_MEL,
+        mels * _KNEE_HERTZ / _KNEE_MEL,
+        _KNEE_HERTZ * np.exp((mels - _KNEE_MEL) * _LOG_STEP),
+    )
+    low, middle, high = edges[:-2], edges[1:-1], edges[2:]
+    bins = np.fft.rfftfreq(config.n_fft, 1 / config.sample_rate)
+    triangles = np.minimum((bins - low) / (middle - low), (high - bins) / (high - middle))
+    return np.asarray(np.maximum(triangles, 0) * 2 / (high - low))
+
+
+@lru_cache(maxsize=4)
+def _program(config: AudioConfig) -> Program:
+    """The transform as matrix products, over only the bins that some band uses."""
+    bank = filter_bank(config)
+    bins = np.flatnonzero(bank.any(axis=0))
+    window = np.zeros(config.n_fft)
+    start = (config.n_fft - config.win_length) // 2
+    window[start : start + config.win_length] = np.hanning(config.win_length + 1)[:-1]
+    angles = 2 * np.pi / config.n_fft * np.outer(np.arange(config.n_fft), bins)
+
+    graph = Graph()
+    frames = graph.input()
+    squares = []
+    for basis in (np.cos(angles), np.sin(angles)):
+        part = graph.op("MatMul", frames, graph.constant(window[:, None] * basis, np.float32))
+        squares.append(graph.op("Mul", part, part))
+    magnitude = graph.op("Sqrt", graph.op("Add", *squares))
+    mel = graph.op("MatMul", magnitude, graph.constant(bank[:, bins].T, np.float32))
+    floored = graph.op("Max", mel, graph.constant(MEL_FLOOR, np.float32))
+    return graph.finish(graph.op("Log", floored))

@@ -1,0 +1,89 @@
+"""WaveFlow's Python interface."""
+
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from numpy.typing import ArrayLike
+
+from tensorserve.kernels.arrays import Array, as_array
+from tensorserve.kernels.errors import ModelError
+from tensorserve.kernels.inference import inference_mode, track
+from tensorserve.models import layout
+from tensorserve.models.waveflow import storage
+from tensorserve.models.waveflow.config import WaveFlowConfig
+from tensorserve.models.waveflow.tasks import Tasks
+
+BUNDLED_VOICE = Path(__file__).parent / "voice"
+
+
+class Encoding(NamedTuple):
+    z: Array
+    log_det: Array
+    log_likelihood: Array
+    """In nats per sample."""
+
+
+class Features(NamedTuple):
+    mel: Array
+    audio: Array
+    """Scaled and aligned with the mel."""
+
+
+def _tensors(**values: ArrayLike | None) -> dict[str, Array]:
+    return {name: as_array(value, name) for name, value in values.items() if value is not None}
+
+
+class WaveFlow:
+    """A vocoder. It keeps no state between calls, so threads may share one."""
+
+    def __init__(self, config: WaveFlowConfig, weights: dict[str, Array]) -> None:
+        self.config = config
+        self.sample_rate = config.data.sample_rate
+        self.operations = Tasks(config, weights).operations()
+
+    @classmethod
+    def load(cls, path: str | PathLike[str] | None = None) -> Self:
+        """Load the highest version of REPOSITORY/NAME, one version's folder, or the bundled voice."""
+        folder = BUNDLED_VOICE if path is None else Path(path)
+        version = [folder, *layout.version_folders(folder).values()][-1]
+        if not (version / layout.MANIFEST).exists():
+            raise ModelError(
+                f"{folder} holds no WaveFlow model; `tensorserve import-waveflow` makes one"
+            )
+        with inference_mode():
+            return cls(*storage.read(version))
+
+    def synthesize(
+        self,
+        mel: ArrayLike,
+        z: ArrayLike | None = None,
+        sigma: float | None = None,
+        seed: int | None = None,
+    ) -> Array:
+        """Audio for a (bands, frames) mel or a batch. A given `z` is used as it is."""
+        parameters = {"sigma": sigma, "seed": seed}
+        return self.operations["synthesize"].call(_tensors(mel=mel, z=z), parameters)["audio"]
+
+    def stream(
+        self,
+        mel: ArrayLike,
+        z: ArrayLike | None = None,
+        sigma: float | None = None,
+        seed: int | None = None,
+    ) -> Iterator[Array]:
+        """The audio of `synthesize` in successive chunks, in memory that does not grow with it."""
+        parameters = {"sigma": sigma, "seed": seed, "stream": True}
+        job = self.operations["synthesize"].plan(_tensors(mel=mel, z=z), parameters)
+        assert job.stream
+        return map(track, job.stream().chunks)
+
+    def encode(self, audio: ArrayLike, mel: ArrayLike) -> Encoding:
+        """The noise from which `synthesize` makes this audio, and the audio's likelihood."""
+        return Encoding(**self.operations["encode"].call(_tensors(audio=audio, mel=mel), {}))
+
+    def mel(self, audio: ArrayLike, sample_rate: int) -> Features:
+        """The mel of mono audio, or of a batch, at any sample rate."""
+        parameters = {"sample_rate": sample_rate}
+        return Features(**self.operations["mel"].call(_tensors(audio=audio), parameters))

@@ -1,0 +1,172 @@
+"""One flow's network, described once for both directions.
+
+Weights are fed, not stored in graphs, so all flows, lengths and models share a few sessions.
+"""
+
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorserve.kernels.arrays import FLOAT32, FLOAT64, Array
+from tensorserve.kernels.runtime import Graph, Program, Runtime, Value
+from tensorserve.kernels.runtime.engine import DeviceTensor
+from tensorserve.models.waveflow.config import LAYERS, NetworkConfig
+from tensorserve.models.waveflow.convolution import HALVES, Convolution, Direct, Winograd
+
+Feeds = dict[str, DeviceTensor]
+
+SIGNAL_CHANNELS = 2
+"""The first layer reads the signal and a 1, into which the input projection is folded. The 1 is
+zero-padded like any channel, which keeps the projection's bias out of the padding."""
+_WINOGRAD_MIN_CHANNELS = 16
+
+
+class Layer(NamedTuple):
+    depth: int
+    convolution: Convolution
+    channels: int
+    padding: tuple[int, int]
+
+
+def lay_out_layers(layout: NetworkConfig, tuned_for_cpu: bool) -> list[Layer]:
+    fast = tuned_for_cpu and layout.kernel_size == (3, 3) and layout.channels >= _WINOGRAD_MIN_CHANNELS
+    return [
+        Layer(
+            index,
+            (Winograd if fast and index else Direct)(
+                layout.channels if index else SIGNAL_CHANNELS,
+                layout.kernel_size,
+                layout.dilations(index),
+            ),
+            layout.channels,
+            layout.width_padding(index),
+        )
+        for index in range(LAYERS)
+    ]
+
+
+def fold_flow(weights: dict[str, Array], flow: int, layers: list[Layer]) -> list[dict[str, Array]]:
+    """Each layer's weights, with the input and output projections folded in, in float64."""
+
+    def read(name: str) -> tuple[Array, Array]:
+        weight, bias = (weights[f"decoder.{flow}.{name}.{part}"] for part in ("weight", "bias"))
+        return weight.astype(np.float64), bias.astype(np.float64)
+
+    def matrix(name: str) -> tuple[Array, Array]:
+        weight, bias = read(name)
+        return weight[:, :, 0, 0].T, bias
+
+    lift = np.vstack(matrix("input_proj"))
+    head, head_bias = matrix("output_proj")
+    folded = []
+    for layer in layers:
+        prefix, channels = f"resnet.{layer.depth}", layer.channels
+        kernel, bias = read(f"{prefix}.conv")
+        if layer.depth == 0:
+            kernel = np.einsum("oipq,ci->ocpq", kernel, lift)
+        condition, condition_bias = matrix(f"{prefix}.condition_proj")
+        condition = np.vstack([condition, condition_bias + bias])
+        out, out_bias = matrix(f"{prefix}.out_proj")
+        head_bias = head_bias + out_bias[channels:] @ head
+        own = {
+            "residual": out[:, :channels],
+            "residual_bias": out_bias[:channels],
+            "head": out[:, channels:] @ head,
+        }
+        for half, part in zip(HALVES, (slice(channels), slice(channels, None)), strict=True):
+            named = layer.convolution.weights(kernel[part]) | {"condition": condition[:, part]}
+            own |= {f"{half}.{name}": array for name, array in named.items()}
+        folded.append(own)
+    folded[0] |= {"lift": lift, "affine": head_bias}
+    return folded
+
+
+@lru_cache(maxsize=64)
+def tile_feeds(layer: Layer, columns: int, runtime: Runtime) -> Feeds:
+    """The indices and zeros that a layer needs on a tile of this width."""
+    left, right = layer.padding
+    arrays = layer.convolution.indices(columns) | {
+        "left_columns": np.arange(-left, 0),
+        "right_columns": np.arange(right),
+        "zero": np.zeros(layer.convolution.zero_shape(columns), np.float32),
+    }
+    return {name: runtime.to_device(array) for name, array in arrays.items()}
+
+
+def _padded(graph: Graph, layer: Layer) -> Value:
+    """The tile with as much of its neighbours as the kernel reaches."""
+
+    def edge(side: str, width: int) -> list[Value]:
+        if not width:
+            return []
+        columns = graph.input(np.int64, f"{side}_columns")
+        return [graph.op("Gather", graph.input(name=side), columns, axis=1)]
+
+    hidden = graph.input(name="hidden")
+    return graph.concat([*edge("left", layer.padding[0]), hidden, *edge("right", layer.padding[1])], 1)
+
+
+def _gated_outputs(graph: Graph, layer: Layer, halves: list[Value], rows: int) -> list[Value]:
+    """The next hidden rows, and the running sum of the log-scale and shift as (positions, 2).
+
+    The last layer has no hidden rows to give, so it gives the log-scale and the shift.
+    """
+
+    def feed(name: str) -> Value:
+        return graph.input(name=name)
+
+    convolution = layer.convolution
+    condition = graph.op("Flatten", convolution.to_own_order(graph, feed("condition")), axis=2)
+    content, gate = (
+        graph.op(activation, graph.op("Gemm", condition, feed(f"{half}.condition"), convolved))
+        for activation, half, convolved in zip(("Tanh", "Sigmoid"), HALVES, halves, strict=True)
+    )
+    gated = convolution.to_plain_order(graph, graph.op("Mul", content, gate), rows, layer.channels)
+    affine = graph.op("Gemm", gated, feed("head"), feed("affine"))
+    if layer.depth == LAYERS - 1:
+        by_row = graph.reshape(affine, rows, -1, 2)
+        return [graph.op("Gather", by_row, graph.constant([part]), axis=2) for part in (0, 1)]
+    hidden = feed("hidden") if layer.depth else graph.op("MatMul", feed("hidden"), feed("lift"))
+    residual = graph.op("Gemm", gated, feed("residual"), feed("residual_bias"))
+    return [graph.op("Add", hidden, graph.reshape(residual, rows, -1, layer.channels)), affine]
+
+
+@cache
+def inverse_program(layer: Layer, phase: int) -> Program:
+    """One row. Gives what the next layer reads, then the features and carries to cache.
+
+    The last layer recovers the next row of the signal, for the first layer to read.
+    """
+    graph = Graph()
+    features = layer.convolution.features(graph, _padded(graph, layer))
+    halves, carries = layer.convolution.combine_cached(graph, features, phase)
+    outputs = _gated_outputs(graph, layer, halves, rows=1)
+    if layer.depth == LAYERS - 1:
+        log_scale, shift = outputs
+        centred = graph.op("Sub", graph.input(name="target"), shift)
+        row = graph.op("Mul", centred, graph.op("Exp", graph.op("Neg", log_scale)))
+        one = graph.constant(1, np.float32)
+        outputs = [graph.op("Pad", row, graph.constant([0, 0, 0, 0, 0, 1]), one), row]
+    return graph.finish(*outputs, features, *carries)
+
+
+@cache
+def forward_program(layer: Layer, rows: int) -> Program:
+    """All rows at once. The last layer gives the transformed rows and the sum of the log-scales."""
+    graph = Graph()
+    convolution = layer.convolution
+    features = convolution.features(graph, _padded(graph, layer))
+    window = []
+    for back in range(convolution.kernel[0] - 1, 0, -1):
+        # A negative pad crops, so this shifts the rows down and fills in zeros.
+        lag = back * convolution.dilation[0]
+        pads = graph.constant([lag, -lag]), Value(""), graph.constant([0])
+        window.append(graph.op("Pad", features, *pads) if lag < rows else graph.op("Sub", features, features))
+    outputs = _gated_outputs(graph, layer, convolution.combine(graph, [*window, features]), rows)
+    if layer.depth == LAYERS - 1:
+        log_scale, shift = outputs
+        scaled = graph.op("Mul", graph.input(name="target"), graph.op("Exp", log_scale))
+        exact = graph.cast(log_scale, FLOAT32, FLOAT64)
+        outputs = [graph.op("Add", scaled, shift), graph.op("ReduceSum", exact)]
+    return graph.finish(*outputs)

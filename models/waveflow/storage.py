@@ -1,0 +1,59 @@
+"""A WaveFlow model in the repository: `model.json` and `weights.safetensors`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from tensorserve.kernels.arrays import Array, Shape
+from tensorserve.kernels.errors import ModelError, excerpt
+from tensorserve.models import layout
+from tensorserve.models.waveflow.config import WaveFlowConfig
+from tensorserve.models.waveflow.flows import Flows
+from tensorserve.models.waveflow.streaming import measure_overlap
+
+WEIGHTS = "weights.safetensors"
+
+
+def check_weights(weights: Mapping[str, Array], shapes: Mapping[str, Shape]) -> None:
+    """PaddleSpeech loads a checkpoint that does not fit without a word, and then emits noise."""
+    for fault, names in (
+        ("lacks", shapes.keys() - weights.keys()),
+        ("has no use for", weights.keys() - shapes.keys()),
+    ):
+        if names:
+            raise ModelError(
+                f"the weights do not fit the config: the {'checkpoint' if fault == 'lacks' else 'model'} "
+                f"{fault} {len(names)} of them, such as {excerpt(min(names))}"
+            )
+    for name, shape in shapes.items():
+        array = weights[name]
+        if array.shape != shape:
+            raise ModelError(f"{name} has the shape {array.shape}, but the config calls for {shape}")
+        if array.dtype.kind != "f" or not np.isfinite(array).all():
+            raise ModelError(f"{name} must hold finite floats")
+
+
+def read(version: Path) -> tuple[WaveFlowConfig, dict[str, Array]]:
+    config = layout.validate(WaveFlowConfig, layout.read_manifest(version), layout.MANIFEST)
+    try:
+        weights = safetensors.numpy.load_file(version / WEIGHTS)
+    except (OSError, SafetensorError, TypeError) as error:
+        raise ModelError(f"cannot read {WEIGHTS}: {error}") from None
+    check_weights(weights, config.weight_shapes())
+    return config, weights
+
+
+def write(model: Path, config: WaveFlowConfig, weights: dict[str, Array]) -> Path:
+    """Store a new version, with the overlap that streaming needs measured."""
+    check_weights(weights, config.weight_shapes())
+    weights = {name: np.ascontiguousarray(array, np.float32) for name, array in weights.items()}
+    if config.stream_overlap_frames is None:
+        overlap = measure_overlap(Flows(config, weights), config)
+        config = config.model_copy(update={"stream_overlap_frames": overlap})
+    manifest = f"{config.model_dump_json(indent=2)}\n".encode()
+    return layout.write_version(
+        model, {layout.MANIFEST: manifest, WEIGHTS: safetensors.numpy.save(weights)}
+    )

@@ -1,0 +1,204 @@
+"""A WaveFlow model's three operations: synthesize, encode and mel."""
+
+import math
+from collections.abc import Generator
+from functools import cached_property
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from tensorserve.kernels.arrays import FLOAT32, Array
+from tensorserve.kernels.errors import InvalidValueError
+from tensorserve.kernels.operation import (
+    WORK_PER_ELEMENT,
+    AudioStream,
+    Cost,
+    Job,
+    Operation,
+    Results,
+    Tensors,
+    TensorSpec,
+)
+from tensorserve.kernels.parameters import Boolean, Parameters, Seed, plain, seed_or_drawn
+from tensorserve.models.waveflow import signals, streaming
+from tensorserve.models.waveflow.config import LAYERS, WaveFlowConfig
+from tensorserve.models.waveflow.flows import Flows
+from tensorserve.models.waveflow.frontend import mel_spectrogram
+
+Sigma = Annotated[float, Field(ge=0, le=100), BeforeValidator(plain)]
+SampleRate = Annotated[int, Field(ge=1000, le=768_000), BeforeValidator(plain)]
+
+
+class SynthesizeParameters(Parameters):
+    sigma: Sigma | None = Field(None, description="Scales the drawn noise. Default: the model's.")
+    seed: Seed | None = Field(None, description="Makes the drawn noise repeatable.")
+    stream: Boolean = Field(False, description="Send a WAV while it is being made.")
+
+
+class EncodeParameters(Parameters):
+    pass
+
+
+class MelParameters(Parameters):
+    sample_rate: SampleRate = Field(description="Of the audio, which is resampled if need be.")
+
+
+def _finite(result: Array, field: str) -> Array:
+    if not np.isfinite(result).all():
+        raise InvalidValueError(
+            f"the model overflowed on this {field}; a mel must be the natural logarithm of "
+            "magnitudes, made with the model's settings, and audio must lie within -1 and 1",
+            field,
+        )
+    return result
+
+
+class Tasks:
+    def __init__(self, config: WaveFlowConfig, weights: dict[str, Array]) -> None:
+        self.config, self.flows = config, Flows(config, weights)
+        self._work_per_sample = 2.0 * sum(array.size for array in weights.values())
+
+    @cached_property
+    def overlap_frames(self) -> int:
+        stored = self.config.stream_overlap_frames
+        return streaming.measure_overlap(self.flows, self.config) if stored is None else stored
+
+    def operations(self) -> dict[str, Operation[Any]]:
+        bands, rate = self.config.data.n_mels, self.config.data.sample_rate
+        frames = next(n for n in range(2, 999) if self._default_samples(n))
+        quiet = [[-6.0] * frames] * bands
+        tone = np.sin(np.arange(self._default_samples(frames)) / 8).round(2).tolist()
+        mel = TensorSpec("mel", f"({bands}, frames), or a batch of them.", FLOAT32, (bands, -1))
+        audio = TensorSpec("audio", "(samples,) or (batch, samples).", FLOAT32, audio=True)
+        z = TensorSpec("z", "Noise in the shape of the audio.", FLOAT32, required=False)
+        operations: list[Operation[Any]] = [
+            Operation(
+                "synthesize",
+                "Turn a mel spectrogram into audio",
+                SynthesizeParameters,
+                (mel, z),
+                (audio,),
+                self._plan_synthesis,
+                {"mel": quiet, "seed": 1},
+                reports=("sample_rate", "seed"),
+            ),
+            Operation(
+                "encode",
+                "Turn audio into noise, and give its likelihood",
+                EncodeParameters,
+                (audio, mel),
+                (
+                    z,
+                    TensorSpec("log_det", "Of the Jacobian, for each item.", FLOAT32),
+                    TensorSpec("log_likelihood", "In nats per sample, for each item.", FLOAT32),
+                ),
+                self._plan_encoding,
+                {"audio": tone, "mel": quiet},
+            ),
+            Operation(
+                "mel",
+                "Make the mel spectrogram that this model expects",
+                MelParameters,
+                (audio,),
+                (mel, audio),
+                self._plan_mel,
+                {"audio": tone, "sample_rate": rate},
+            ),
+        ]
+        return {operation.name: operation for operation in operations}
+
+    def _default_samples(self, frames: int) -> int:
+        layout = self.config.model
+        return layout.condition_length(frames, trimmed=True) // layout.n_group * layout.n_group
+
+    def _signal(self, tensors: Tensors, name: str) -> Array:
+        mel, layout = tensors["mel"], self.config.model
+        longest = layout.condition_length(mel.shape[-1], trimmed=False) if mel.shape[-1] else 0
+        return signals.signal_batch(tensors[name], name, mel, layout.n_group, longest)
+
+    def _cost(self, samples: int, forward: bool) -> Cost:
+        layout, bands = self.config.model, self.config.data.n_mels
+        height, width = layout.kernel_size
+        cached_rows = sum((height - 1) * layout.dilations(layer)[0] for layer in range(LAYERS))
+        hidden = 3 if forward else (cached_rows * width + 3) / layout.n_group
+        floats = (bands + 1) * (1 + forward) + hidden * layout.channels + 8
+        return Cost(samples * self._work_per_sample, 4 * samples, int(4 * samples * floats))
+
+    def _plan_synthesis(self, tensors: Tensors, parameters: SynthesizeParameters) -> Job:
+        mel = signals.mel_batch(tensors["mel"], self.config.data.n_mels)
+        z = self._signal(tensors, "z") if "z" in tensors else None
+        samples = self._default_samples(mel.shape[2]) if z is None else z.shape[1]
+        if not samples:
+            raise InvalidValueError(f"mel has too few frames ({mel.shape[2]}) for any audio", "mel")
+        facts = {"sample_rate": self.config.data.sample_rate}
+        if z is None:
+            facts["seed"] = seed_or_drawn(parameters.seed)
+        sigma = self.config.model.sigma if parameters.sigma is None else parameters.sigma
+
+        def noise(item: int) -> "_Noise":
+            return _Noise(None if z is None else z[item], [facts.get("seed", 0), item], sigma)
+
+        def run() -> Results:
+            drawn = np.stack([noise(item)(samples) for item in range(len(mel))])
+            audio = _finite(self.flows.invert(mel, drawn), "mel")
+            return {"audio": audio if tensors["mel"].ndim == 3 else audio[0]}
+
+        def chunks() -> Generator[Array, None, None]:
+            for chunk in streaming.stream_chunks(
+                self.flows, self.config, mel[0], noise(0), samples, self.overlap_frames
+            ):
+                yield _finite(chunk, "mel")
+
+        if not parameters.stream:
+            return Job(self._cost(len(mel) * samples, forward=False), run, facts)
+        if len(mel) > 1:
+            raise InvalidValueError("a stream is one WAV, so it takes one mel, not a batch", "stream")
+        window = streaming.longest_window(self.config, self.config.stream_overlap_frames or 0)
+        cost = self._cost(min(samples, window), forward=False)
+        return Job(cost, run, facts, lambda: AudioStream(samples, chunks()))
+
+    def _plan_encoding(self, tensors: Tensors, parameters: EncodeParameters) -> Job:
+        mel = signals.mel_batch(tensors["mel"], self.config.data.n_mels)
+        audio, sigma = self._signal(tensors, "audio"), self.config.model.sigma
+
+        def run() -> Results:
+            z, log_det = self.flows.transform(mel, audio)
+            energy = np.square(_finite(z, "audio"), dtype=np.float64).sum(axis=1) / (2 * sigma**2)
+            likelihood = (log_det - energy) / z.shape[1] - math.log(sigma * math.sqrt(2 * math.pi))
+            results = {"z": z, "log_det": log_det, "log_likelihood": likelihood}
+            batched = tensors["mel"].ndim == 3
+            return {
+                name: np.asarray(array if batched else array[0], np.float32)
+                for name, array in results.items()
+            }
+
+        return Job(self._cost(audio.size, forward=True), run)
+
+    def _plan_mel(self, tensors: Tensors, parameters: MelParameters) -> Job:
+        audio, data = signals.recording_batch(tensors["audio"]), self.config.data
+        resampled = audio.shape[1] * data.sample_rate // parameters.sample_rate
+        frames = len(audio) * (resampled // data.hop_length + 1)
+
+        def run() -> Results:
+            items = [mel_spectrogram(item, parameters.sample_rate, data) for item in audio]
+            mel, aligned = map(np.stack, zip(*items, strict=True)) if tensors["audio"].ndim == 2 else items[0]
+            return {"mel": _finite(mel, "audio"), "audio": aligned}
+
+        size = 4 * frames * (data.n_mels + data.hop_length)
+        work = frames * 2 * data.n_fft**2 + WORK_PER_ELEMENT * audio.size
+        return Job(Cost(work, size, 2 * size), run, {"sample_rate": data.sample_rate})
+
+
+class _Noise:
+    """Successive pieces of one item's noise, which do not depend on where they are cut."""
+
+    def __init__(self, given: Array | None, seed: list[int], sigma: float) -> None:
+        self._given, self._sigma = given, np.float32(sigma)
+        self._draw = np.random.default_rng(seed)
+
+    def __call__(self, samples: int) -> Array:
+        if self._given is None:
+            return self._draw.standard_normal(samples, np.float32) * self._sigma
+        piece, self._given = self._given[:samples], self._given[samples:]
+        return piece

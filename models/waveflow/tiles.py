@@ -1,0 +1,95 @@
+"""Running a flow's layers over column tiles, on all threads and with no overlap to recompute."""
+
+import itertools
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorserve.kernels.runtime import Runtime
+from tensorserve.kernels.runtime.engine import DeviceTensor
+from tensorserve.kernels.runtime.workers import even_slices
+from tensorserve.models.waveflow.convolution import OUTPUTS
+from tensorserve.models.waveflow.network import SIGNAL_CHANNELS, Feeds, Layer, tile_feeds
+
+_TILE_ELEMENTS = 98_304
+"""Hidden values in one row of a tile: a few such tensors fit a core's cache."""
+_MIN_ELEMENTS = 12_288
+
+
+class ColumnTile(NamedTuple):
+    item: int
+    columns: slice
+
+    @property
+    def width(self) -> int:
+        return int(self.columns.stop - self.columns.start)
+
+
+Step = Callable[[Layer, int, Feeds], list[DeviceTensor]]
+"""Runs a layer on the tile of that number, and gives the next hidden rows and the affine sum."""
+
+
+class Tiling:
+    def __init__(self, layers: list[Layer], batch: int, columns: int, rows: int, runtime: Runtime) -> None:
+        """`rows` is how many are computed at once."""
+        self._layers, self._runtime = layers, runtime
+        parts = self._cut(batch, columns, rows) if runtime.tuned_for_cpu else [slice(0, columns)]
+        self.tiles = [ColumnTile(item, part) for item in range(batch) for part in parts]
+        self._feeds = {
+            (layer.depth, width): tile_feeds(layer, width, runtime)
+            for layer in layers
+            for width in {tile.width for tile in self.tiles}
+        }
+        reach = max(1, *layers[-1].padding)
+        self._outside = [
+            runtime.to_device(np.zeros((rows, reach, channels), np.float32))
+            for channels in (SIGNAL_CHANNELS, layers[0].channels)
+        ]
+
+    def _cut(self, batch: int, columns: int, rows: int) -> list[slice]:
+        last = self._layers[-1]
+        # A tile reads only its next neighbours, so each must be as wide as the widest padding.
+        narrowest = max(*last.padding, _MIN_ELEMENTS // (last.channels * rows), 1)
+        # At multiples of this, no Winograd group overhangs a tile.
+        unit = OUTPUTS * last.convolution.dilation[1]
+        shares = -(-self._runtime.workers.threads // batch)
+        units = min(_TILE_ELEMENTS // (last.channels * rows * unit), columns // (2 * shares * unit))
+        width = max(1, units, -(-narrowest // unit)) * unit
+        if columns < (shares + 1) * width:
+            return even_slices(columns, min(shares, columns // narrowest))
+        edges = [*range(0, columns - narrowest + 1, width), columns]
+        return [slice(*pair) for pair in itertools.pairwise(edges)]
+
+    def zero(self, layer: Layer, tile: ColumnTile) -> DeviceTensor:
+        return self._feeds[layer.depth, tile.width]["zero"]
+
+    def run_layers(self, signal: list[DeviceTensor], step: Step) -> list[list[DeviceTensor]]:
+        """Take every tile through the layers. A tile waits for its neighbours and nothing else."""
+        tiles = self.tiles
+        stages: list[list[Future[list[DeviceTensor]]]] = [
+            [Future() for _ in tiles] for _ in range(len(self._layers) + 1)
+        ]
+        for future, rows in zip(stages[0], signal, strict=True):
+            future.set_result([rows])
+
+        def run(task: tuple[Layer, int]) -> None:
+            layer, number = task
+            tile, before = tiles[number], stages[layer.depth]
+            try:
+                feeds = dict(zip(("hidden", "affine"), before[number].result(), strict=False))
+                for side, other in (("left", number - 1), ("right", number + 1)):
+                    inside = 0 <= other < len(tiles) and tiles[other].item == tile.item
+                    feeds[side] = before[other].result()[0] if inside else self._outside[layer.depth > 0]
+                if layer.depth:
+                    # The three tasks that read this have just been waited for.
+                    stages[layer.depth - 1][number].result().clear()
+                feeds |= self._feeds[layer.depth, tile.width]
+                stages[layer.depth + 1][number].set_result(step(layer, number, feeds))
+            except BaseException as error:
+                stages[layer.depth + 1][number].set_exception(error)
+                raise
+
+        self._runtime.workers.for_each(run, list(itertools.product(self._layers, range(len(tiles)))))
+        return [future.result() for future in stages[-1]]

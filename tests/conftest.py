@@ -1,0 +1,36 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tensorserve.kernels.runtime import Runtime, RuntimeConfig, get_runtime, use_runtime, workers
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="where tests compute")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def device(request):
+    name = request.config.getoption("--device")
+    with pytest.MonkeyPatch.context() as patch, use_runtime(Runtime(RuntimeConfig(device=name))):
+        patch.setenv("TENSORSERVE_DEVICE", name)
+        yield name
+
+
+@pytest.fixture(params=["whole", "tiled", "plain"])
+def lowering(request, device, monkeypatch):
+    """Run a test as small inputs run, cut up as large ones are, and as a GPU is given them."""
+    if request.param == "whole":
+        yield get_runtime()
+        return
+    # A thread count that nothing else uses keeps these plans apart in the caches.
+    runtime = Runtime(RuntimeConfig(device=device, threads=3))
+    runtime.tuned_for_cpu = request.param == "tiled"
+    monkeypatch.setattr(workers, "TILE_BYTES", 256)
+    monkeypatch.setattr(workers, "PARALLEL_NANOSECONDS", 1)
+    with use_runtime(runtime):
+        yield runtime

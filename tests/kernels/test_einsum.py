@@ -1,0 +1,142 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tensorserve import einsum
+from tensorserve.kernels.contraction.execution import TiledStep
+from tensorserve.kernels.contraction.layout import Pair
+from tensorserve.kernels.contraction.plan import Step
+from tensorserve.kernels.errors import LimitError
+
+DTYPES = "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8".split()
+TOLERANCE = {2: 2e-3, 4: 1e-4, 8: 1e-11}
+
+
+def operand(shape, dtype, seed=0):
+    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        return np.asarray(rng.integers(limits.min, limits.max, shape, dtype, endpoint=True))
+    values = np.asarray(rng.standard_normal(shape))
+    return np.asarray(values > 0.5 if dtype.kind == "b" else values, dtype)
+
+
+def assert_like_numpy(equation, *operands):
+    dtype = np.result_type(*operands)
+    exact = np.float64 if dtype.kind == "f" else dtype
+    expected = np.asarray(np.einsum(equation, *(x.astype(exact) for x in operands)))
+    got = einsum(equation, *operands)
+    assert (type(got), got.shape, got.dtype) == (np.ndarray, expected.shape, dtype)
+    if dtype.kind != "f":
+        np.testing.assert_array_equal(got, expected)
+        return
+    scale = np.max(np.einsum(equation, *(abs(x.astype(exact)) for x in operands)), initial=1)
+    if scale < np.finfo(dtype).max:
+        np.testing.assert_allclose(got, expected, rtol=0, atol=TOLERANCE[dtype.itemsize] * scale)
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        pytest.param("ij", [(2, 3)], id="view"),
+        pytest.param("ijk->j", [(2, 3, 4)], id="sum"),
+        pytest.param("ij->ji", [(2, 3)], id="transpose"),
+        pytest.param("ii->i", [(3, 3)], id="diagonal"),
+        pytest.param("ii", [(3, 3)], id="trace"),
+        pytest.param("i,i", [(5,), (5,)], id="inner"),
+        pytest.param("i,j->ij", [(2,), (3,)], id="outer"),
+        pytest.param("ij,ij->ij", [(2, 3), (2, 3)], id="element-wise"),
+        pytest.param("ij,jk->ik", [(2, 3), (3, 4)], id="matrix product"),
+        pytest.param("...ij,ji->...", [(5, 2, 3), (3, 2)], id="ellipsis"),
+        pytest.param(" b A , A c ", [(2, 3), (3, 4)], id="spaces"),
+        pytest.param("ij->j", [(1, 3)], id="sum of one"),
+        pytest.param(",".join("i" * 63), [(2,)] * 63, id="63 operands"),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["f4", "i8", "u1", "?"])
+def test_the_usual_forms(equation, shapes, dtype):
+    assert_like_numpy(equation, *(operand(s, dtype, seed) for seed, s in enumerate(shapes)))
+
+
+@st.composite
+def contractions(draw):
+    sizes = {label: draw(st.sampled_from([2, 3, 4, 5, 2, 3, 7, 1, 0])) for label in "abcdZ"}
+    common = draw(st.sampled_from(DTYPES))
+    terms, operands = [], []
+    for seed in range(draw(st.integers(1, 6))):
+        labels = draw(st.lists(st.sampled_from("abcdZ"), max_size=4))
+        own = {c: draw(st.sampled_from([n, n, n, n, 1])) for c, n in sizes.items() if c in labels}
+        shape = [own[label] for label in labels]
+        if draw(st.integers(0, 4)) == 4:
+            at = draw(st.integers(0, len(labels)))
+            labels[at:at], shape[at:at] = ["..."], draw(st.sampled_from([[], [3], [2, 1], [2, 3]]))
+        array = operand(shape, draw(st.just(common) | st.sampled_from(DTYPES)), seed)
+        terms.append("".join(labels))
+        operands.append(array.copy(draw(st.sampled_from("CCF"))))
+    equation = ",".join(terms)
+    if draw(st.integers(0, 4)):
+        used = draw(st.permutations(sorted(set(equation) - set(",."))))
+        equation += "->" + "..." * ("..." in equation) + "".join(used[: draw(st.integers(0, 5))])
+    return equation, operands
+
+
+@settings(max_examples=300)
+@given(case=contractions())
+def test_equals_numpy(lowering, case):
+    assert_like_numpy(case[0], *case[1])
+
+
+@settings(max_examples=40)
+@given(data=st.data(), dtype=st.sampled_from(["f4", "f8", "i8"]))
+def test_every_layout_is_right(lowering, data, dtype):
+    sizes = {"b": 3, "m": 4, "M": 2, "n": 5, "N": 2, "k": 6, "K": 2}
+    used = data.draw(st.sets(st.sampled_from(sorted(sizes))))
+    left, right, kept = (
+        "".join(data.draw(st.permutations(sorted(used & set(labels)))))
+        for labels in ("bmMkK", "bnNkK", "bmMnN")
+    )
+    operands = tuple(operand([sizes[c] for c in term], dtype) for term in (left, right))
+    expected = np.einsum(f"{left},{right}->{kept}", *operands)
+    for layout in set(Pair((left, right), kept, True, sizes, np.dtype(dtype)).candidates()):
+        step = Step((0, 1), (left, right), kept, layout, 1e4, 0)
+        got = TiledStep(step, sizes, np.dtype(dtype), 3).run(lowering, operands, np.dtype(dtype))
+        np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+@settings(max_examples=600)
+@given(
+    st.lists(st.sampled_from([*"ijJ,, 1.->", "...", "->"]), max_size=7).map("".join),
+    st.lists(st.lists(st.integers(1, 3), max_size=2), min_size=1, max_size=2),
+)
+def test_refuses_exactly_what_numpy_refuses(equation, shapes):
+    operands = [operand(shape, "i4") for shape in shapes]
+    try:
+        np.einsum(equation, *operands)
+    except ValueError:
+        with pytest.raises(ValueError, match="on shapes"):
+            einsum(equation, *operands)
+    else:
+        assert_like_numpy(equation, *operands)
+
+
+@pytest.mark.parametrize("equation", ["ijk", "ijk->kij", "iji->ji"])
+def test_rearranging_gives_a_view(equation):
+    x = operand((3, 2, 3), "f4")
+    assert np.shares_memory(einsum(equation, x), x)
+
+
+def test_nan_stays_in_its_row():
+    left, right = operand((300, 200), "f4"), operand((200, 100), "f4")
+    left[7, 3] = np.nan
+    assert np.isnan(einsum("ij,jk->ki", left, right)).sum(0).nonzero()[0].tolist() == [7]
+
+
+def test_complex_is_refused():
+    with pytest.raises(TypeError, match="complex"):
+        einsum("i", np.ones(2, complex))
+
+
+def test_a_huge_result_is_refused_before_it_is_made():
+    with pytest.raises(LimitError, match="TENSORSERVE_MAX_RESULT_BYTES"):
+        einsum("a,b,c,d->abcd", *[np.ones(10**4)] * 4)
