@@ -31,6 +31,10 @@ class ModelError(TensorserveError, ValueError):
     """A checkpoint or a stored model cannot be used."""
 
 
+class NotFoundError(TensorserveError, LookupError):
+    """There is no such model, version or task."""
+
+
 class DeviceError(TensorserveError, RuntimeError):
     """The chosen device cannot run the work."""
 

@@ -1,7 +1,8 @@
 """One declaration of an operation, from which Python, /v1, /v2 and the web page all work."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from tensorserve.kernels.arrays import Array, DType, Shape
@@ -20,13 +21,17 @@ class TensorSpec:
     name: str
     description: str
     dtype: DType | None = None
-    """The type that bare numbers take and that metadata shows; None where any will do."""
+    """The type that bare numbers take; None where any will do."""
     shape: Shape = (-1,)
     """For metadata; -1 is a variable dimension."""
     required: bool = True
     group: Literal["list", "dict"] | None = None
     """Set when this stands for any number of tensors, in order or by name."""
+    members: tuple["TensorSpec", ...] = ()
+    """The tensors of a `dict` group."""
     audio: bool = False
+    any_float: bool = False
+    """Whether the other float types will do as well as `dtype`."""
 
 
 class Cost(NamedTuple):
@@ -38,11 +43,24 @@ class Cost(NamedTuple):
 
 WORK_PER_ELEMENT = 100
 """Operations that a core could do in the time it takes to move one element through a kernel."""
+BRIEF_WORK = 1e8
+"""About a millisecond: less than it is worth handing to another thread."""
 
 
 class AudioStream(NamedTuple):
     samples: int
     chunks: Generator[Array, None, None]
+
+
+class Batchable(NamedTuple):
+    """How a job can share a run with others."""
+
+    key: Hashable
+    """Equal for jobs that may be joined."""
+    tensors: Tensors
+    rows: int
+    max_rows: int
+    run_together: Callable[[list[Tensors]], list[Results]]
 
 
 class Job(NamedTuple):
@@ -54,6 +72,7 @@ class Job(NamedTuple):
     """What is known of the result beforehand, such as its seed or sample rate."""
     stream: Callable[[], AudioStream] | None = None
     """Set when the caller asked for the result in pieces; `cost` is then that of one piece."""
+    batchable: Batchable | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +87,19 @@ class Operation(Generic[P]):
     """A working /v1 request."""
     reports: tuple[str, ...] = ()
     """The facts of a job that a response holds beside its tensors."""
+
+    @cached_property
+    def named_inputs(self) -> dict[str, TensorSpec]:
+        """With each group's members in its place."""
+        return {each.name: each for spec in self.inputs for each in spec.members or [spec]}
+
+    @cached_property
+    def parameter_types(self) -> dict[str, set[str]]:
+        """The JSON types that each parameter takes."""
+        return {
+            name: {option["type"] for option in schema.get("anyOf", [schema])}
+            for name, schema in self.parameters.model_json_schema()["properties"].items()
+        }
 
     def plan(self, tensors: Tensors, values: Mapping[str, Any]) -> Job:
         parameters = self.parameters.check(values)

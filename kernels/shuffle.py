@@ -61,7 +61,11 @@ def reorder(x: Array, axis: int, order: Array) -> Array:
         return np.broadcast_to(line, (rows, len(line)))
 
     whole_lines = not by_block and tiles[0][1] == slice(None)
-    shared = contiguous(word_indices(slice(None), -(-len(source) // len(tiles)))) if whole_lines else None
+    shared = (
+        contiguous(word_indices(slice(None), -(-len(source) // len(tiles))))
+        if whole_lines
+        else None
+    )
 
     def move(tile: Tile) -> None:
         rows, into = source[tile[0]], target[tile]

@@ -1,6 +1,7 @@
 """Reading and writing audio files."""
 
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -8,16 +9,19 @@ import numpy as np
 import soundfile
 
 from tensorserve.kernels.arrays import Array
-from tensorserve.kernels.errors import InvalidValueError, LimitError
-from tensorserve.kernels.runtime import get_runtime
+from tensorserve.kernels.errors import InvalidValueError
 
 _BLOCK_SAMPLES = 2**20
 _PCM16_SCALE = 32768
 
 
-def read_audio(file: Path | BinaryIO) -> tuple[Array, int]:
-    """Decode WAV, FLAC, OGG or MP3 to mono float32, and give its sample rate."""
-    limit = get_runtime().config.max_result_bytes
+def read_audio(
+    file: Path | BinaryIO, allow: Callable[[int, int], None] | None = None
+) -> tuple[Array, int]:
+    """Decode WAV, FLAC, OGG or MP3 to mono float32, and give its sample rate.
+
+    `allow` is told the total and the added bytes as they are decoded, and may raise.
+    """
     blocks: list[Array] = [np.empty(0, np.float32)]
     size = 0
     try:
@@ -27,8 +31,8 @@ def read_audio(file: Path | BinaryIO) -> tuple[Array, int]:
             while len(block := sound.read(frames, "float32", always_2d=True)):
                 blocks.append(block.mean(axis=1))
                 size += blocks[-1].nbytes
-                if size > limit:
-                    raise LimitError("the decoded audio in bytes", size, "max_result_bytes", limit)
+                if allow:
+                    allow(size, blocks[-1].nbytes)
             return np.concatenate(blocks), int(sound.samplerate)
     except soundfile.LibsndfileError as error:
         raise InvalidValueError(

@@ -4,7 +4,11 @@ from hypothesis import HealthCheck, settings
 from tensorserve.kernels.runtime import Runtime, RuntimeConfig, get_runtime, use_runtime, workers
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

@@ -19,7 +19,9 @@ def avg_pool3d(
 ):
     """None where the parameters leave no result."""
     axes = []
-    for axis, (n, k, s, p) in enumerate(zip(x.shape[-3:], kernel_size, stride, padding, strict=True)):
+    for axis, (n, k, s, p) in enumerate(
+        zip(x.shape[-3:], kernel_size, stride, padding, strict=True)
+    ):
         before = after = p
         if pad_mode == "same":
             count = math.ceil(n / s)
@@ -58,7 +60,9 @@ class WaveFlow:
     def order(self, flow):
         rows = list(range(self.rows))
         half = self.rows // 2
-        return rows[::-1] if flow < self.layout.n_flows // 2 else rows[:half][::-1] + rows[half:][::-1]
+        return (
+            rows[::-1] if flow < self.layout.n_flows // 2 else rows[:half][::-1] + rows[half:][::-1]
+        )
 
     def upsample(self, mel):
         for stage, f in enumerate(self.layout.upsample_factors):
@@ -67,7 +71,9 @@ class WaveFlow:
             full = np.zeros((bands + 2, (frames + 1) * f))
             for p, q in itertools.product(range(3), range(2 * f)):
                 full[p : p + bands, q : q + frames * f : f] += mel * kernel[p, q]
-            mel = full[1:-1, f // 2 : full.shape[1] - f // 2] + self.weights[f"encoder.{stage}.bias"]
+            mel = (
+                full[1:-1, f // 2 : full.shape[1] - f // 2] + self.weights[f"encoder.{stage}.bias"]
+            )
             mel = np.where(mel < 0, 0.4 * mel, mel)
         return mel
 

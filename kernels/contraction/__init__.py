@@ -1,5 +1,6 @@
 """einsum, equal to NumPy's: parsed, ordered, and lowered to matrix products."""
 
+from tensorserve.kernels.contraction.explanation import einsum_plan
 from tensorserve.kernels.contraction.operation import EINSUM, einsum
 
-__all__ = ["EINSUM", "einsum"]
+__all__ = ["EINSUM", "einsum", "einsum_plan"]

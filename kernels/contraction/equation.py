@@ -38,11 +38,14 @@ def parse(text: str, shapes: tuple[Shape, ...]) -> Equation:
     if len(terms) != len(shapes):
         refuse(f"it has {len(terms)} terms for {len(shapes)} operands")
 
-    inputs, sizes, broadcast_rank = [], {}, 0
+    inputs, broadcast_rank = [], 0
+    sizes: dict[str, int] = {}
     for number, ((head, ellipsis, tail), shape) in enumerate(zip(terms, shapes, strict=True)):
         spare = len(shape) - len(head) - len(tail)
         if spare < 0 or (spare and not ellipsis):
-            refuse(f"operand {number} has {len(shape)} axes for {len(head + tail)} labels", "operands")
+            refuse(
+                f"operand {number} has {len(shape)} axes for {len(head + tail)} labels", "operands"
+            )
         broadcast_rank = max(broadcast_rank, spare)
         inputs.append(head + broadcast_labels(spare) + tail)
         own: dict[str, int] = {}

@@ -96,17 +96,23 @@ class TiledStep:
         order = large if outputs * 8 <= moved else self.step.result
         everything = outputs * self._size(self.summed)
         if self.step.layout.kind == "matmul":
-            pairs = zip([*self.terms, self.step.result], [*self.arranged, self.natural], strict=True)
+            pairs = zip(
+                [*self.terms, self.step.result], [*self.arranged, self.natural], strict=True
+            )
             copied = sum(self._size(stored) for stored, used in pairs if stored != used)
             streamed = max(copied, (moved + outputs) / 8)
-            shared = max((self._size(term) for term in self.terms if order[:1] not in term), default=0)
+            shared = max(
+                (self._size(term) for term in self.terms if order[:1] not in term), default=0
+            )
             if shared > 2**14:
                 streamed = min(streamed, everything / (shared * _REUSE) * 2**17)
         else:
             streamed = everything if self.summed else everything / 4
         count = tile_count(self.step.nanoseconds, streamed * self.compute.itemsize, threads)
         count = max(count, threads * int(self.step.nanoseconds / _TILE_NANOSECONDS / threads))
-        if order[:1] in self.summed or (self._size(order[:1]) < count and order[1:2] in self.summed):
+        if order[:1] in self.summed or (
+            self._size(order[:1]) < count and order[1:2] in self.summed
+        ):
             # Every cut through a summed label adds a whole partial result.
             count = min(count, max(threads, moved // (4 * outputs)))
         return order, split(tuple(self.sizes[label] for label in order), count)
@@ -140,13 +146,15 @@ class TiledStep:
         stored = result if self.partial_sums == 1 else self.compute
         kind = self.step.layout.kind
         transposed = self.factors[0].transposed, self.factors[1].transposed
-        program = _program(kind, transposed, Types(views[0].dtype, views[1].dtype, self.compute, stored))
+        program = _program(
+            kind, transposed, Types(views[0].dtype, views[1].dtype, self.compute, stored)
+        )
         out = np.empty((self.partial_sums, *self.shape), stored)
         products = out.transpose(self.result_axes)
 
         def run_piece(piece: _Piece) -> None:
             inputs = [
-                view[(*source, ...)].reshape(shape)
+                np.asarray(view[source]).reshape(shape)
                 for view, source, shape in zip(views, piece.sources, piece.shapes, strict=True)
             ]
             if len(program.inputs) == 3:

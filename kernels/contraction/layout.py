@@ -43,7 +43,12 @@ class Pair:
     """Two terms, each in its memory order, and the labels to keep."""
 
     def __init__(
-        self, terms: tuple[str, str], kept: str, ordered: bool, sizes: Mapping[str, int], dtype: DType
+        self,
+        terms: tuple[str, str],
+        kept: str,
+        ordered: bool,
+        sizes: Mapping[str, int],
+        dtype: DType,
     ) -> None:
         self.terms, self.kept, self.sizes, self.dtype = terms, kept, sizes, dtype
         self.ordered = ordered
@@ -118,7 +123,9 @@ class Pair:
             start -= 1
         strided = source[-1] != target[-1]
         each = costs.pass_time(self.dtype) + 0.4 * strided
-        return costs.NODE + self.size(source) * (each + costs.INNER_LOOP / self.size(target[start:]))
+        return costs.NODE + self.size(source) * (
+            each + costs.INNER_LOOP / self.size(target[start:])
+        )
 
     def _role(self, labels: str | tuple[str, ...]) -> tuple[bool, bool]:
         label = "".join(labels)[:1] or "?"

@@ -45,7 +45,7 @@ def _compute_dtype(result: DType) -> DType:
 
 
 def _labelled_view(array: Array, term: str, labels: str) -> Array:
-    """View one axis for each of `labels`: a diagonal for a repeated one, none for an unnamed one."""
+    """View one axis for each of `labels`: a repeated label gives its diagonal."""
     if term == labels:
         return array
     if len(set(term)) == len(term) == len(labels):
@@ -128,14 +128,15 @@ class Contraction:
 _contraction = lru_cache(maxsize=256)(Contraction)
 
 
-def plan_contraction(equation: str, operands: Sequence[Array]) -> Contraction:
+def plan_contraction(equation: str, operands: tuple[_Operand, ...]) -> Contraction:
     if not 1 <= len(operands) <= MAX_OPERANDS:
         raise InvalidValueError(
             f"einsum takes 1 to {MAX_OPERANDS} operands, not {len(operands)}", "operands"
         )
     runtime = get_runtime()
-    signature = tuple([(array.shape, array.strides, array.dtype) for array in operands])
-    return _contraction(equation, signature, runtime.workers.threads if runtime.tuned_for_cpu else None)
+    return _contraction(
+        equation, operands, runtime.workers.threads if runtime.tuned_for_cpu else None
+    )
 
 
 class EinsumParameters(Parameters):
@@ -144,7 +145,8 @@ class EinsumParameters(Parameters):
 
 def _plan(tensors: Tensors, parameters: EinsumParameters) -> Job:
     operands = list(tensors.values())
-    contraction = plan_contraction(parameters.equation, operands)
+    signature = tuple([(array.shape, array.strides, array.dtype) for array in operands])
+    contraction = plan_contraction(parameters.equation, signature)
     return Job(contraction.cost, lambda: {"output": contraction.run(operands)})
 
 

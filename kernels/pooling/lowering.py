@@ -93,7 +93,7 @@ def emit(volume: Volume, strategy: Strategy) -> Program:
     for lines, method in strategy.sums:
         x, probe = method.emit(graph, x, lines)
         probes += [probe] if probe else []
-    divisors = [axis.divisors() for axis in volume.axes] if volume.divisor is None else []
+    divisors: list[Array | float] = [] if volume.divisor else [a.divisors() for a in volume.axes]
     if strategy.native_axes:
         x = _average_natively(graph, x, volume, strategy.native_axes, divisors)
     x = _divide(graph, x, volume, divisors)
@@ -101,14 +101,14 @@ def emit(volume: Volume, strategy: Strategy) -> Program:
 
 
 def _average_natively(
-    graph: Graph, x: Value, volume: Volume, rank: int, divisors: list[Array | int]
+    graph: Graph, x: Value, volume: Volume, rank: int, divisors: list[Array | float]
 ) -> Value:
     """Pool the trailing axes, leaving in `divisors` only what is still to be divided by."""
     axes = volume.axes[-rank:]
     include_pad = any(axis.counted_start < 0 or axis.counted_stop > axis.length for axis in axes)
     for index, axis in enumerate(axes, 3 - rank):
         # AveragePool counts either all of the overhang or none of it.
-        divisors[index] = divisors[index] / axis.kernel if include_pad else 1  # type: ignore[call-overload]
+        divisors[index] = divisors[index] / axis.kernel if include_pad else 1
     return graph.op(
         "AveragePool",
         graph.reshape(x, 1, -1, *(axis.length for axis in axes)),
@@ -119,7 +119,7 @@ def _average_natively(
     )
 
 
-def _divide(graph: Graph, x: Value, volume: Volume, divisors: list[Array | int]) -> Value:
+def _divide(graph: Graph, x: Value, volume: Volume, divisors: list[Array | float]) -> Value:
     dtype = volume.sum_dtype
     x = graph.reshape(x, volume.planes, *(axis.windows for axis in volume.axes))
     uniform = math.prod(each for each in divisors if not isinstance(each, np.ndarray))

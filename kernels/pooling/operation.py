@@ -39,7 +39,9 @@ def _cut(volume: Volume, threads: int) -> list[_Piece]:
     inputs = volume.planes * math.prod(axis.length for axis in volume.axes)
     outputs = volume.planes * math.prod(axis.windows for axis in volume.axes)
     wanted = tile_count(
-        0.25 * inputs + 1.2 * outputs, (inputs + 2 * outputs) * volume.sum_dtype.itemsize / 3, threads
+        0.25 * inputs + 1.2 * outputs,
+        (inputs + 2 * outputs) * volume.sum_dtype.itemsize / 3,
+        threads,
     )
     if volume.planes >= wanted and (volume.planes % wanted == 0 or volume.planes >= 3 * threads):
         stacks, wanted = even_slices(volume.planes, wanted), 1
@@ -120,8 +122,12 @@ AVG_POOL3D = Operation(
     name="avg_pool3d",
     summary="Average the windows of a volume",
     parameters=PoolParameters,
-    inputs=(TensorSpec("x", "(N, C, D, H, W) or (C, D, H, W), any float.", FLOAT64, (-1,) * 5),),
-    outputs=(TensorSpec("output", "The rank and dtype of x.", FLOAT64, (-1,) * 5),),
+    inputs=(
+        TensorSpec(
+            "x", "(N, C, D, H, W) or (C, D, H, W), any float.", FLOAT64, (-1,) * 5, any_float=True
+        ),
+    ),
+    outputs=(TensorSpec("output", "The rank and dtype of x.", FLOAT64, (-1,) * 5, any_float=True),),
     planner=_plan,
     example={"x": [[[[1, 2], [3, 4]], [[5, 6], [7, 8]]]], "kernel_size": 2, "stride": 2},
 )

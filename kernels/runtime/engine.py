@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import onnxruntime as ort
 from cachetools import LRUCache, cached
@@ -15,11 +15,12 @@ from tensorserve.kernels.arrays import Array, contiguous
 from tensorserve.kernels.runtime.config import RuntimeConfig
 from tensorserve.kernels.runtime.graph import Graph, Program
 from tensorserve.kernels.runtime.providers import choose_device, open_session
+from tensorserve.kernels.runtime.quota import memory_quota
 from tensorserve.kernels.runtime.workers import Workers
 
 logger = logging.getLogger("tensorserve")
 
-DeviceTensor = ort.OrtValue
+DeviceTensor: TypeAlias = ort.OrtValue
 
 # Resident memory of a session that holds no weights, measured on ONNX Runtime 1.32.
 _SESSION_BYTES = 96 * 1024
@@ -158,7 +159,8 @@ def _share_one_arena() -> None:
     memory = ort.OrtMemoryInfo(
         "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
     )
-    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 0}))
+    # At the cap an allocation raises, where the kernel would end the whole process.
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_mem": memory_quota()}))
 
 
 _lock = threading.Lock()

@@ -53,7 +53,11 @@ class BeamSearchDecoder(Decoder):
         embedding_fn: Callable[[Array], Any] | None = None,
         output_fn: Callable[[Any], Array] | None = None,
     ) -> None:
-        if isinstance(beam_size, bool) or not isinstance(beam_size, int | np.integer) or beam_size < 1:
+        if (
+            isinstance(beam_size, bool)
+            or not isinstance(beam_size, int | np.integer)
+            or beam_size < 1
+        ):
             raise InvalidValueError("beam_size must be an integer of 1 or more", "beam_size")
         self.cell = cell
         self.start_token, self.end_token, self.beam_size = start_token, end_token, beam_size

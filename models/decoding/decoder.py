@@ -24,7 +24,9 @@ class Decoder(ABC):
         """Give the first inputs, the first states and the finished flags."""
 
     @abstractmethod
-    def step(self, time: Array, inputs: Any, states: Any, **kwargs: Any) -> tuple[Any, Any, Any, Array]:
+    def step(
+        self, time: Array, inputs: Any, states: Any, **kwargs: Any
+    ) -> tuple[Any, Any, Any, Array]:
         """Give the outputs, next states, next inputs and finished flags. `time` has shape (1,)."""
 
     def finalize(self, outputs: Any, final_states: Any, sequence_lengths: Array) -> tuple[Any, Any]:
@@ -33,7 +35,7 @@ class Decoder(ABC):
 
     @property
     def tracks_own_finished(self) -> bool:
-        """Whether a step's flags replace the earlier ones, as they must if entries change places."""
+        """Whether a step's flags replace the earlier ones, as they must if entries move."""
         return False
 
 
@@ -102,7 +104,8 @@ def _keep_finished(finished: Array, old: Any, new: Any) -> Array:
             f"impute_finished needs states that start with the shape {flags.shape}, "
             f"not {np.shape(new)}"
         )
-    return np.where(flags.reshape(flags.shape + (1,) * (np.ndim(new) - flags.ndim)), old, new)
+    mask = flags.reshape(flags.shape + (1,) * (np.ndim(new) - flags.ndim))
+    return np.asarray(np.where(mask, old, new))
 
 
 def _stack(*steps: Array) -> Array:

@@ -48,7 +48,9 @@ class Convolution(ABC):
         """Rows of the same phase share a graph."""
         return 0
 
-    def combine_cached(self, graph: Graph, own: Value, phase: int) -> tuple[list[Value], list[Value]]:
+    def combine_cached(
+        self, graph: Graph, own: Value, phase: int
+    ) -> tuple[list[Value], list[Value]]:
         """Both halves for one row, from what `RowCache` feeds, and the carries that it keeps."""
         past = [graph.input(name=f"past{back}") for back in range(self.kernel[0] - 1, 0, -1)]
         return self.combine(graph, [*past, own]), []
@@ -112,7 +114,12 @@ class Winograd(Convolution):
     def weights(self, kernel: Array) -> dict[str, Array]:
         top, middle, own = np.tensordot(_KERNEL, kernel, (1, 3)).transpose(3, 0, 2, 1)
         ends = top + own
-        return {"top": top, "own": own, "sum": (ends + middle) / 2, "difference": (ends - middle) / 2}
+        return {
+            "top": top,
+            "own": own,
+            "sum": (ends + middle) / 2,
+            "difference": (ends - middle) / 2,
+        }
 
     def indices(self, columns: int) -> dict[str, Array]:
         step = self.dilation[1]
@@ -148,10 +155,14 @@ class Winograd(Convolution):
     def phase(self, row: int) -> int:
         return row // self.dilation[0] % 2
 
-    def combine_cached(self, graph: Graph, own: Value, phase: int) -> tuple[list[Value], list[Value]]:
+    def combine_cached(
+        self, graph: Graph, own: Value, phase: int
+    ) -> tuple[list[Value], list[Value]]:
         def times(name: str, operator: str, first: Value, second: Value) -> list[Value]:
             mixed = self._split(graph, graph.op(operator, first, second))
-            return [graph.op("MatMul", mixed, graph.input(name=f"{half}.{name}")) for half in HALVES]
+            return [
+                graph.op("MatMul", mixed, graph.input(name=f"{half}.{name}")) for half in HALVES
+            ]
 
         def each(operator: str, first: list[Value], second: list[Value]) -> list[Value]:
             return [graph.op(operator, *pair) for pair in zip(first, second, strict=True)]
@@ -180,7 +191,9 @@ class Winograd(Convolution):
         transform = graph.constant(_OUT, np.float32)
         merged, positions = graph.constant([0, 0, -1]), graph.constant([-1, self.channels])
         return [
-            graph.op("Reshape", graph.op("MatMul", transform, graph.op("Reshape", x, merged)), positions)
+            graph.op(
+                "Reshape", graph.op("MatMul", transform, graph.op("Reshape", x, merged)), positions
+            )
             for x in products
         ]
 
@@ -197,7 +210,9 @@ class RowCache:
     def feeds(self) -> dict[str, Any]:
         backs = range(1, len(self._features) // self._step + 1)
         feeds = {f"past{back}": self._features[-back * self._step] for back in backs}
-        return feeds | {f"{half}.carry": x for half, x in zip(HALVES, self._carries[0], strict=False)}
+        return feeds | {
+            f"{half}.carry": x for half, x in zip(HALVES, self._carries[0], strict=False)
+        }
 
     def push(self, features: Any, carries: list[Any]) -> None:
         self._features.append(features)

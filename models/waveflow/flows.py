@@ -18,7 +18,9 @@ from tensorserve.models.waveflow.network import Feeds, Layer
 from tensorserve.models.waveflow.tiles import Tiling
 from tensorserve.models.waveflow.upsampler import Upsampler
 
-progress_listener: ContextVar[Callable[[float], object] | None] = ContextVar("progress", default=None)
+progress_listener: ContextVar[Callable[[float], object] | None] = ContextVar(
+    "progress", default=None
+)
 """Called with each share of a synthesis as it is done."""
 
 
@@ -116,7 +118,9 @@ class _Inverse(Decoder):
         ]
         return None, inits, np.zeros(len(inits), bool)
 
-    def step(self, time: Array, inputs: None, states: Array, **kwargs: Any) -> tuple[None, Array, None, Array]:
+    def step(
+        self, time: Array, inputs: None, states: Array, **kwargs: Any
+    ) -> tuple[None, Array, None, Array]:
         flows, tiles = self.flows, self.tiling.tiles
         flow = flows.layout.n_flows - 1 - int(time[0])
         x = reorder(states, 1, flows.permutations[flow])
@@ -124,7 +128,9 @@ class _Inverse(Decoder):
             [RowCache(layer.convolution, self.tiling.zero(layer, tile)) for layer in flows.layers]
             for tile in tiles
         ]
-        signal = [flows.runtime.to_device(_as_signal(x[item, :1, columns])) for item, columns in tiles]
+        signal = [
+            flows.runtime.to_device(_as_signal(x[item, :1, columns])) for item, columns in tiles
+        ]
         recovered = []
         for row in range(1, x.shape[1]):
             results = self._recover_row(flow, row, x, signal, caches)
@@ -138,19 +144,31 @@ class _Inverse(Decoder):
         return None, x, None, np.full(len(x), flow == 0)
 
     def _recover_row(
-        self, flow: int, row: int, z: Array, signal: list[DeviceTensor], caches: list[list[RowCache]]
+        self,
+        flow: int,
+        row: int,
+        z: Array,
+        signal: list[DeviceTensor],
+        caches: list[list[RowCache]],
     ) -> list[list[DeviceTensor]]:
         flows, runtime = self.flows, self.flows.runtime
         condition_row = flows.condition_rows[flow][row]
         programs = [
-            network.inverse_program(layer, layer.convolution.phase(row - 1)) for layer in flows.layers
+            network.inverse_program(layer, layer.convolution.phase(row - 1))
+            for layer in flows.layers
         ]
-        targets = [runtime.to_device(z[item, None, row, columns, None]) for item, columns in self.tiling.tiles]
+        targets = [
+            runtime.to_device(z[item, None, row, columns, None])
+            for item, columns in self.tiling.tiles
+        ]
 
         def step(layer: Layer, number: int, feeds: Feeds) -> list[DeviceTensor]:
             cache = caches[number][layer.depth]
             feeds |= flows.weights[flow][layer.depth] | cache.feeds()
-            feeds |= {"condition": self.conditions[number][condition_row], "target": targets[number]}
+            feeds |= {
+                "condition": self.conditions[number][condition_row],
+                "target": targets[number],
+            }
             hidden, affine, features, *carries = runtime.run_on_device(programs[layer.depth], feeds)
             cache.push(features, carries)
             return [hidden, affine]

@@ -47,7 +47,14 @@ def read_checkpoint(source: str) -> tuple[WaveFlowConfig, dict[str, Array]]:
             checkpoint = _latest_checkpoint(files)
             config = _parse_config(_read(_config_for(checkpoint, files)))
             arrays = read_pdparams(io.BytesIO(_read(checkpoint)))
-    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, http.client.HTTPException) as error:
+    except (
+        OSError,
+        EOFError,
+        RuntimeError,
+        zipfile.BadZipFile,
+        zlib.error,
+        http.client.HTTPException,
+    ) as error:
         raise ModelError(f"cannot read {source}: {error}") from None
     if any(name.startswith(("flow_", "conditioner.")) for name in arrays):
         raise ModelError(_OLD_FORMAT)
@@ -66,9 +73,11 @@ def _open_source(source: str) -> Iterator[Entry]:
         file: IO[bytes]
         if re.match("https?://", source):
             file = stack.enter_context(tempfile.TemporaryFile())
-            with urllib.request.urlopen(source, timeout=_DOWNLOAD_TIMEOUT_SECONDS) as response:
-                with wrap_file(response, response.length or 0, description="Downloading") as body:
-                    shutil.copyfileobj(body, file)
+            with (
+                urllib.request.urlopen(source, timeout=_DOWNLOAD_TIMEOUT_SECONDS) as response,
+                wrap_file(response, response.length or 0, description="Downloading") as body,
+            ):
+                shutil.copyfileobj(body, file)
         else:
             file = stack.enter_context(Path(source).open("rb"))
         yield zipfile.Path(stack.enter_context(zipfile.ZipFile(file)))
@@ -123,7 +132,9 @@ def _parse_config(text: bytes) -> WaveFlowConfig:
         raise ModelError("config.yaml must have a `model` or a `data` section")
     sections: dict[str, Any] = {name: document.get(name) or {} for name in ("data", "model")}
     if isinstance(sections["data"], dict):
-        data = {key: value for key, value in sections["data"].items() if key not in _TRAINING_SETTINGS}
+        data = {
+            key: value for key, value in sections["data"].items() if key not in _TRAINING_SETTINGS
+        }
         # Parakeet 0.2 wrote f_max, and not all of its versions made their mels with it.
         if "f_max" in data and data.pop("f_max") != AudioConfig().fmax:
             raise ModelError("config.yaml: rename f_max to fmax, with the value used in training")
@@ -135,7 +146,9 @@ def _fold_weight_norm(arrays: dict[str, Array], config: WaveFlowConfig) -> dict[
     rows = config.model.n_group
     for name in [name for name in arrays if name.startswith("decoder.generated_tensor_")]:
         if (size := arrays.pop(name).size) != rows:
-            raise ModelError(f"the checkpoint was trained with n_group {size}; the config says {rows}")
+            raise ModelError(
+                f"the checkpoint was trained with n_group {size}; the config says {rows}"
+            )
     stored: dict[str, Shape] = {}
     for name, shape in config.weight_shapes().items():
         normalized = f"{name}_v" in arrays or f"{name}_g" in arrays

@@ -45,7 +45,7 @@ class WaveFlow:
 
     @classmethod
     def load(cls, path: str | PathLike[str] | None = None) -> Self:
-        """Load the highest version of REPOSITORY/NAME, one version's folder, or the bundled voice."""
+        """Load REPOSITORY/NAME's highest version, one version's folder, or the bundled voice."""
         folder = BUNDLED_VOICE if path is None else Path(path)
         version = [folder, *layout.version_folders(folder).values()][-1]
         if not (version / layout.MANIFEST).exists():

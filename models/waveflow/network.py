@@ -30,7 +30,9 @@ class Layer(NamedTuple):
 
 
 def lay_out_layers(layout: NetworkConfig, tuned_for_cpu: bool) -> list[Layer]:
-    fast = tuned_for_cpu and layout.kernel_size == (3, 3) and layout.channels >= _WINOGRAD_MIN_CHANNELS
+    fast = (
+        tuned_for_cpu and layout.kernel_size == (3, 3) and layout.channels >= _WINOGRAD_MIN_CHANNELS
+    )
     return [
         Layer(
             index,
@@ -86,7 +88,7 @@ def fold_flow(weights: dict[str, Array], flow: int, layers: list[Layer]) -> list
 def tile_feeds(layer: Layer, columns: int, runtime: Runtime) -> Feeds:
     """The indices and zeros that a layer needs on a tile of this width."""
     left, right = layer.padding
-    arrays = layer.convolution.indices(columns) | {
+    arrays: dict[str, Array] = layer.convolution.indices(columns) | {
         "left_columns": np.arange(-left, 0),
         "right_columns": np.arange(right),
         "zero": np.zeros(layer.convolution.zero_shape(columns), np.float32),
@@ -104,7 +106,9 @@ def _padded(graph: Graph, layer: Layer) -> Value:
         return [graph.op("Gather", graph.input(name=side), columns, axis=1)]
 
     hidden = graph.input(name="hidden")
-    return graph.concat([*edge("left", layer.padding[0]), hidden, *edge("right", layer.padding[1])], 1)
+    return graph.concat(
+        [*edge("left", layer.padding[0]), hidden, *edge("right", layer.padding[1])], 1
+    )
 
 
 def _gated_outputs(graph: Graph, layer: Layer, halves: list[Value], rows: int) -> list[Value]:
@@ -162,7 +166,9 @@ def forward_program(layer: Layer, rows: int) -> Program:
         # A negative pad crops, so this shifts the rows down and fills in zeros.
         lag = back * convolution.dilation[0]
         pads = graph.constant([lag, -lag]), Value(""), graph.constant([0])
-        window.append(graph.op("Pad", features, *pads) if lag < rows else graph.op("Sub", features, features))
+        window.append(
+            graph.op("Pad", features, *pads) if lag < rows else graph.op("Sub", features, features)
+        )
     outputs = _gated_outputs(graph, layer, convolution.combine(graph, [*window, features]), rows)
     if layer.depth == LAYERS - 1:
         log_scale, shift = outputs

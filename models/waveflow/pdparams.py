@@ -71,7 +71,9 @@ def read_pdparams(file: IO[bytes]) -> dict[str, Array]:
     except ModelError:
         raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise ModelError(f"the checkpoint is not a readable .pdparams file: {error!r:.200}") from None
+        raise ModelError(
+            f"the checkpoint is not a readable .pdparams file: {error!r:.200}"
+        ) from None
     if not isinstance(content, dict):
         raise ModelError("the checkpoint does not hold a dict of weights")
     nested = [value for value in content.values() if isinstance(value, dict)]
@@ -84,5 +86,8 @@ def read_pdparams(file: IO[bytes]) -> dict[str, Array]:
 
 def _arrays(state: dict[Any, Any]) -> dict[str, Array]:
     # In a snapshot each leaf is a (name, array) pair.
-    leaves = {key: value[-1] if isinstance(value, tuple) and value else value for key, value in state.items()}
+    leaves = {
+        key: value[-1] if isinstance(value, tuple) and value else value
+        for key, value in state.items()
+    }
     return {str(key): leaf.array for key, leaf in leaves.items() if isinstance(leaf, _StoredArray)}

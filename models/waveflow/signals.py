@@ -31,7 +31,8 @@ def signal_batch(signal: Array, name: str, mel: Array, rows: int, longest: int) 
     samples = signal.shape[-1]
     if samples > longest:
         raise InvalidValueError(
-            f"{name} has {samples} samples, but a mel of {mel.shape[-1]} frames covers only {longest}",
+            f"{name} has {samples} samples, "
+            f"but a mel of {mel.shape[-1]} frames covers only {longest}",
             name,
         )
     if samples < rows:

@@ -20,18 +20,20 @@ WEIGHTS = "weights.safetensors"
 def check_weights(weights: Mapping[str, Array], shapes: Mapping[str, Shape]) -> None:
     """PaddleSpeech loads a checkpoint that does not fit without a word, and then emits noise."""
     for fault, names in (
-        ("lacks", shapes.keys() - weights.keys()),
-        ("has no use for", weights.keys() - shapes.keys()),
+        ("missing", shapes.keys() - weights.keys()),
+        ("extra", weights.keys() - shapes.keys()),
     ):
         if names:
             raise ModelError(
-                f"the weights do not fit the config: the {'checkpoint' if fault == 'lacks' else 'model'} "
-                f"{fault} {len(names)} of them, such as {excerpt(min(names))}"
+                f"the weights do not fit the config: {len(names)} {fault}, "
+                f"such as {excerpt(min(names))}"
             )
     for name, shape in shapes.items():
         array = weights[name]
         if array.shape != shape:
-            raise ModelError(f"{name} has the shape {array.shape}, but the config calls for {shape}")
+            raise ModelError(
+                f"{name} has the shape {array.shape}, but the config calls for {shape}"
+            )
         if array.dtype.kind != "f" or not np.isfinite(array).all():
             raise ModelError(f"{name} must hold finite floats")
 

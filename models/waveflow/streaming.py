@@ -58,7 +58,9 @@ def measure_overlap(flows: Flows, config: WaveFlowConfig) -> int:
     for frames in _PROBE_FRAMES:
         inner, margin = _columns(frames, config) * rows, _columns(frames // 6, config) * rows
         mel = _speech_like_mel(config.data.n_mels, (inner + 2 * margin) // hop + 1, draw)[None]
-        z = draw.standard_normal((1, inner + 2 * margin), np.float32) * np.float32(config.model.sigma)
+        z = draw.standard_normal((1, inner + 2 * margin), np.float32) * np.float32(
+            config.model.sigma
+        )
         whole = flows.invert(mel, z)[0, margin:-margin].astype(np.float64)
         cut = flows.invert(mel, z[:, margin:-margin], margin // rows)[0]
         error = (whole - cut) ** 2

@@ -153,7 +153,9 @@ class Tasks:
         if not parameters.stream:
             return Job(self._cost(len(mel) * samples, forward=False), run, facts)
         if len(mel) > 1:
-            raise InvalidValueError("a stream is one WAV, so it takes one mel, not a batch", "stream")
+            raise InvalidValueError(
+                "a stream is one WAV, so it takes one mel, not a batch", "stream"
+            )
         window = streaming.longest_window(self.config, self.config.stream_overlap_frames or 0)
         cost = self._cost(min(samples, window), forward=False)
         return Job(cost, run, facts, lambda: AudioStream(samples, chunks()))
@@ -182,7 +184,9 @@ class Tasks:
 
         def run() -> Results:
             items = [mel_spectrogram(item, parameters.sample_rate, data) for item in audio]
-            mel, aligned = map(np.stack, zip(*items, strict=True)) if tensors["audio"].ndim == 2 else items[0]
+            mel, aligned = (
+                map(np.stack, zip(*items, strict=True)) if tensors["audio"].ndim == 2 else items[0]
+            )
             return {"mel": _finite(mel, "audio"), "audio": aligned}
 
         size = 4 * frames * (data.n_mels + data.hop_length)

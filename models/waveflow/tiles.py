@@ -32,7 +32,9 @@ Step = Callable[[Layer, int, Feeds], list[DeviceTensor]]
 
 
 class Tiling:
-    def __init__(self, layers: list[Layer], batch: int, columns: int, rows: int, runtime: Runtime) -> None:
+    def __init__(
+        self, layers: list[Layer], batch: int, columns: int, rows: int, runtime: Runtime
+    ) -> None:
         """`rows` is how many are computed at once."""
         self._layers, self._runtime = layers, runtime
         parts = self._cut(batch, columns, rows) if runtime.tuned_for_cpu else [slice(0, columns)]
@@ -81,7 +83,9 @@ class Tiling:
                 feeds = dict(zip(("hidden", "affine"), before[number].result(), strict=False))
                 for side, other in (("left", number - 1), ("right", number + 1)):
                     inside = 0 <= other < len(tiles) and tiles[other].item == tile.item
-                    feeds[side] = before[other].result()[0] if inside else self._outside[layer.depth > 0]
+                    feeds[side] = (
+                        before[other].result()[0] if inside else self._outside[layer.depth > 0]
+                    )
                 if layer.depth:
                     # The three tasks that read this have just been waited for.
                     stages[layer.depth - 1][number].result().clear()
@@ -91,5 +95,7 @@ class Tiling:
                 stages[layer.depth + 1][number].set_exception(error)
                 raise
 
-        self._runtime.workers.for_each(run, list(itertools.product(self._layers, range(len(tiles)))))
+        self._runtime.workers.for_each(
+            run, list(itertools.product(self._layers, range(len(tiles))))
+        )
         return [future.result() for future in stages[-1]]

@@ -23,7 +23,9 @@ class Upsampler:
             padded = graph.op("Pad", graph.reshape(x, -1, 1, bands), graph.constant([1, 0, 1] * 2))
             frames = graph.slice(padded, 0, 1), graph.slice(padded, 0, 0, -1)
             neighbours = [
-                graph.slice(frame, 2, 2 - tap, 2 - tap + bands) for tap in range(3) for frame in frames
+                graph.slice(frame, 2, 2 - tap, 2 - tap + bands)
+                for tap in range(3)
+                for frame in frames
             ]
             kernel = weights[f"encoder.{stage}.weight"].reshape(6, factor).T
             x = graph.op("MatMul", graph.constant(kernel, np.float32), graph.concat(neighbours, 1))

@@ -9,7 +9,7 @@ from tensorserve.kernels.contraction.layout import Pair
 from tensorserve.kernels.contraction.plan import Step
 from tensorserve.kernels.errors import LimitError
 
-DTYPES = "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8".split()
+DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
 TOLERANCE = {2: 2e-3, 4: 1e-4, 8: 1e-11}
 
 

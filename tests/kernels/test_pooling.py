@@ -43,7 +43,9 @@ def cases(draw):
 
 def assert_pooled(got, expected, dtype):
     assert (got.shape, got.dtype) == (expected.shape, dtype)
-    np.testing.assert_allclose(got, expected, rtol=TOLERANCE[dtype.name], atol=TOLERANCE[dtype.name])
+    np.testing.assert_allclose(
+        got, expected, rtol=TOLERANCE[dtype.name], atol=TOLERANCE[dtype.name]
+    )
 
 
 @settings(max_examples=200)
@@ -66,7 +68,9 @@ def test_every_lowering_that_applies_is_right(case):
     expected = references.avg_pool3d(x, **parameters)
     assume(expected is not None)
     axes = lay_out_axes(x.shape[-3:], PoolParameters.check(parameters))
-    volume = lowerings.Volume(math.prod(x.shape[:-3]), axes, x.dtype, parameters["divisor_override"])
+    volume = lowerings.Volume(
+        math.prod(x.shape[:-3]), axes, x.dtype, parameters["divisor_override"]
+    )
     for rank, method in itertools.product((0, 2, 3), (SHIFTS, BLOCKS, BAND)):
         if rank and lowerings.native_time(volume, rank) == math.inf:
             continue

@@ -1,0 +1,3 @@
+from tensorserve.cli import app
+
+app()

@@ -1,0 +1,112 @@
+"""NumPy's .npy and .npz formats, read without copying and never through pickle."""
+
+import io
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from tensorserve.codecs.shapes import declared_shape
+from tensorserve.errors import UnreadableError
+from tensorserve.kernels.arrays import Array, as_array, contiguous
+from tensorserve.kernels.errors import InvalidTypeError, TensorserveError
+
+Buffer = bytes | memoryview
+
+_MAX_HEADER_BYTES = 10_012
+_MAX_MEMBERS = 256
+_HEADER_READERS = {1: npy_format.read_array_header_1_0, 2: npy_format.read_array_header_2_0}
+
+
+def raw_bytes(array: Array) -> memoryview:
+    """Row-major. ONNX Runtime exists only for little-endian machines, so that is the order."""
+    return contiguous(array).reshape(-1).view(np.uint8).data
+
+
+def from_raw_bytes(data: Buffer, dtype: np.dtype[np.generic]) -> Array:
+    # Any byte but 0 is true, while NumPy and ONNX Runtime expect exactly 1.
+    return np.frombuffer(data, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(data, dtype)
+
+
+def read_npy(content: Buffer, name: str) -> Array:
+    header = io.BytesIO(content[:_MAX_HEADER_BYTES])
+    try:
+        major, _ = npy_format.read_magic(header)
+        shape, fortran, dtype = _HEADER_READERS[min(major, 2)](header)
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        IndexError,
+        SyntaxError,
+        RecursionError,
+        tokenize.TokenError,
+    ):
+        raise UnreadableError(f"{name} is not a .npy file", name) from None
+    if dtype.hasobject:
+        raise UnreadableError(f"{name} is a pickled array, which is refused", name)
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise InvalidTypeError(
+            f"{name} has dtype {dtype.name}; use bool, an integer or a float", name
+        )
+    data = memoryview(content)[header.tell() :]
+    size = math.prod(declared_shape(shape, name)) * dtype.itemsize
+    if len(data) != size:
+        raise UnreadableError(
+            f"the header of {name} promises {size} bytes, and {len(data)} follow", name
+        )
+    return as_array(from_raw_bytes(data, dtype).reshape(shape, order="F" if fortran else "C"), name)
+
+
+def read_npz(content: Buffer, allow: Callable[[int, int], None]) -> dict[str, Array]:
+    """`allow` is told the total and the added bytes before anything is expanded, and may raise."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            members = archive.infolist()
+            names = [member.filename.removesuffix(".npy") for member in members]
+            if len(set(names)) != len(names) or len(names) > _MAX_MEMBERS:
+                raise UnreadableError(
+                    f"an .npz must hold at most {_MAX_MEMBERS} arrays, with distinct names"
+                )
+            if any(
+                m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members
+            ):
+                raise UnreadableError("an .npz must be stored or deflated, as NumPy writes it")
+            size = sum(member.file_size for member in members)
+            allow(size, size)
+            # Reading with a size keeps a member to the size that it declared.
+            contents = [archive.open(member).read(member.file_size) for member in members]
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        RuntimeError,
+        OSError,
+        OverflowError,
+        ValueError,
+    ) as error:
+        if isinstance(error, TensorserveError):
+            raise
+        raise UnreadableError(f"the body is not an .npz file: {str(error)[:100]}") from None
+    return {name: read_npy(each, name[:80]) for name, each in zip(names, contents, strict=True)}
+
+
+def write_npy(array: Array) -> list[Buffer]:
+    header = io.BytesIO()
+    description = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+    npy_format.write_array_header_1_0(header, description)
+    return [header.getvalue(), raw_bytes(array)]
+
+
+def write_npz(arrays: Mapping[str, Array]) -> list[Buffer]:
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                for part in write_npy(array):
+                    member.write(part)
+    return [file.getbuffer()]

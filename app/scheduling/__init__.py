@@ -1,0 +1,1 @@
+"""Deciding whether, when and where a request runs."""

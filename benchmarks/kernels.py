@@ -1,0 +1,150 @@
+"""avg_pool3d, einsum and shuffle_dim from Python, beside NumPy, PyTorch and ONNX Runtime."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from statistics import geometric_mean
+
+import numpy as np
+import onnxruntime as ort
+import torch
+from onnx import helper
+
+import tensorserve
+from benchmarks.timing import once, race, table, workloads
+from tensorserve.kernels.runtime import get_runtime
+
+OURS = "tensorserve"
+ALLOWANCE_SECONDS = 20e-6
+Calls = dict[str, Callable[[], np.ndarray]]
+Case = tuple[str, Calls]
+
+
+def random(shape, dtype) -> np.ndarray:
+    rng = np.random.default_rng(0)
+    if np.dtype(dtype).kind in "iu":
+        return rng.integers(0, 4, shape).astype(dtype)
+    return rng.standard_normal(shape, np.float32).astype(dtype)
+
+
+def one_node_model(operator: str, dtypes, opset: int, **attributes) -> bytes:
+    types = [helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in dtypes]
+    inputs = [helper.make_tensor_value_info(f"x{i}", each, None) for i, each in enumerate(types)]
+    node = helper.make_node(operator, [each.name for each in inputs], ["y"], **attributes)
+    graph = helper.make_graph([node], operator, inputs, [helper.make_empty_tensor_value_info("y")])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+    return model.SerializeToString()
+
+
+def ort_call(operator: str, arrays, opset: int, **attributes) -> Callable[[], np.ndarray] | None:
+    """None where ONNX Runtime has no kernel for the dtype."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = get_runtime().config.threads, 4
+    model = one_node_model(operator, [array.dtype for array in arrays], opset, **attributes)
+    provider = f"{get_runtime().device.name.upper()}ExecutionProvider"
+    try:
+        session = ort.InferenceSession(model, options, [provider], enable_fallback=False)
+    except ort.capi.onnxruntime_pybind11_state.NotImplemented:
+        return None
+    feeds = {f"x{i}": array for i, array in enumerate(arrays)}
+    return lambda: session.run(None, feeds)[0]
+
+
+def torch_call(function, *arrays) -> Callable[[], np.ndarray]:
+    tensors, device = [torch.from_numpy(array) for array in arrays], get_runtime().device.name
+    if device == "cpu":
+        return lambda: function(*tensors).contiguous().numpy()
+    return lambda: function(*(each.to(device) for each in tensors)).contiguous().cpu().numpy()
+
+
+def pooling_case(case: dict) -> Case:
+    x = random(case["shape"], case.get("dtype", "float32"))
+    k, s, p = (np.broadcast_to(case[n], 3).tolist() for n in ("kernel_size", "stride", "padding"))
+
+    def pool(tensor):
+        # PyTorch has no float16 pooling on the CPU.
+        wide = tensor.float() if tensor.dtype == torch.float16 else tensor
+        return torch.nn.functional.avg_pool3d(wide, k, s, p).to(tensor.dtype)
+
+    attributes = {"kernel_shape": k, "strides": s, "pads": p * 2, "count_include_pad": 1}
+    return f"{'x'.join(map(str, x.shape))} {x.dtype}, {case['kernel_size']}, {case['stride']}", {
+        OURS: lambda: tensorserve.avg_pool3d(x, k, s, "pad", p),
+        "PyTorch": torch_call(pool, x),
+        "ORT opset 22": ort_call("AveragePool", [x], 22, **attributes),
+        "ORT opset 18": ort_call("AveragePool", [x], 18, **attributes),
+    }
+
+
+def einsum_case(case: dict) -> Case:
+    equation, dtype = case["equation"], case.get("dtype", "float32")
+    terms = equation.split("->")[0].split(",")
+    operands = [random([case["sizes"][label] for label in term], dtype) for term in terms]
+    return f"`{equation}` {dtype}", {
+        OURS: lambda: tensorserve.einsum(equation, *operands),
+        "NumPy": lambda: np.asarray(
+            np.einsum(equation, *operands, optimize=("greedy", 2**40)), order="C"
+        ),
+        "PyTorch": torch_call(partial(torch.einsum, equation), *operands),
+        "ORT": ort_call("Einsum", operands, 22, equation=equation),
+    }
+
+
+def shuffle_case(case: dict) -> Case:
+    x, axis = random(case["shape"], case["dtype"]), case["axis"]
+    perm = np.random.default_rng(0).permutation(x.shape[axis])
+    return f"{'x'.join(map(str, x.shape))} {x.dtype}, axis {axis}", {
+        OURS: lambda: tensorserve.shuffle_dim(x, axis, perm),
+        "NumPy": lambda: np.take(x, perm, axis),
+        "ORT": ort_call("Gather", [x, perm], 22, axis=axis),
+    }
+
+
+SUITES = {
+    "avg_pool3d": pooling_case,
+    "einsum": einsum_case,
+    "shuffle_dim": shuffle_case,
+    "avg_pool3d_varied": pooling_case,
+    "einsum_varied": einsum_case,
+}
+
+
+def check_agreement(label: str, calls: Calls) -> None:
+    ours = calls[OURS]()
+    tolerance = (2e-2 if ours.dtype == np.float16 else 1e-3) * float(np.abs(ours).max())
+    for name, call in calls.items():
+        if not np.allclose(call(), ours, rtol=0, atol=tolerance):
+            raise SystemExit(f"{name} disagrees on {label}")
+
+
+def run_suite(name: str) -> tuple[str, dict[str, float]]:
+    """The suite's report, and the geometric mean of the speed-up over each peer."""
+    torch.set_num_threads(get_runtime().config.threads)
+    rows, timings, names = [], [], []
+    for case in workloads(name):
+        label, offered = SUITES[name](case)
+        names, calls = list(offered), {peer: call for peer, call in offered.items() if call}
+        first = once(calls[OURS])
+        check_agreement(label, calls)
+        timings.append(times := race(calls))
+        rows.append([label, first * 1e3, *(times[n] * 1e3 if n in times else None for n in names)])
+
+    rivals = {peer: [peer] for peer in names[1:]}
+    if name.startswith("avg_pool3d"):
+        rivals |= {"faster of PyTorch and opset 22": names[1:3], "fastest of all three": names[1:]}
+    summary = []
+    for rival, peers in rivals.items():
+        pairs = [
+            (min(times[peer] for peer in peers if peer in times), times[OURS])
+            for times in timings
+            if times.keys() & peers
+        ]
+        worst = min((theirs + ALLOWANCE_SECONDS) / ours for theirs, ours in pairs)
+        summary.append([rival, geometric_mean(theirs / ours for theirs, ours in pairs), worst])
+    report = table(["Case (ms)", "First call", *names], rows)
+    report += "\n" + table(["Speed-up over", "Geometric mean", "Worst, allowing 20 µs"], summary)
+    return report, {rival: mean for rival, mean, _ in summary}
+
+
+if __name__ == "__main__":
+    for suite in sys.argv[1:] or SUITES:
+        print(f"## {suite}\n\n{run_suite(suite)[0]}", flush=True)
