@@ -1,6 +1,5 @@
 """avg_pool3d, einsum and shuffle_dim from Python, beside NumPy, PyTorch and ONNX Runtime."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from statistics import geometric_mean
@@ -8,11 +7,11 @@ from statistics import geometric_mean
 import numpy as np
 import onnxruntime as ort
 import torch
-from onnx import helper
 
 import tensorserve
 from benchmarks.timing import once, race, table, workloads
 from tensorserve.kernels.runtime import get_runtime
+from tests.makers import one_node_model
 
 OURS = "tensorserve"
 ALLOWANCE_SECONDS = 20e-6
@@ -25,15 +24,6 @@ def random(shape, dtype) -> np.ndarray:
     if np.dtype(dtype).kind in "iu":
         return rng.integers(0, 4, shape).astype(dtype)
     return rng.standard_normal(shape, np.float32).astype(dtype)
-
-
-def one_node_model(operator: str, dtypes, opset: int, **attributes) -> bytes:
-    types = [helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in dtypes]
-    inputs = [helper.make_tensor_value_info(f"x{i}", each, None) for i, each in enumerate(types)]
-    node = helper.make_node(operator, [each.name for each in inputs], ["y"], **attributes)
-    graph = helper.make_graph([node], operator, inputs, [helper.make_empty_tensor_value_info("y")])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
-    return model.SerializeToString()
 
 
 def ort_call(operator: str, arrays, opset: int, **attributes) -> Callable[[], np.ndarray] | None:
@@ -143,8 +133,3 @@ def run_suite(name: str) -> tuple[str, dict[str, float]]:
     report = table(["Case (ms)", "First call", *names], rows)
     report += "\n" + table(["Speed-up over", "Geometric mean", "Worst, allowing 20 µs"], summary)
     return report, {rival: mean for rival, mean, _ in summary}
-
-
-if __name__ == "__main__":
-    for suite in sys.argv[1:] or SUITES:
-        print(f"## {suite}\n\n{run_suite(suite)[0]}", flush=True)

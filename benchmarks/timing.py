@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 WORKLOADS = Path(__file__).parent / "workloads"
+MANUAL = Path(__file__).parent.parent / "docs" / "performance.md"
 PAUSE_SECONDS = 0.12
 """Each library's threads spin for a while after a call, and would slow down the next library."""
 
@@ -49,3 +50,11 @@ def figure(value: object) -> str:
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "".join(f"| {' | '.join(map(figure, line))} |\n" for line in lines)
+
+
+def publish(section: str, report: str) -> None:
+    """Print a report, and put it between its section's markers in the manual."""
+    print(f"## {section}\n\n{report}", flush=True)
+    start, end = f"<!-- {section} -->\n", f"<!-- /{section} -->"
+    before, _, rest = MANUAL.read_text().partition(start)
+    MANUAL.write_text(f"{before}{start}\n{report}\n{rest[rest.index(end) :]}")

@@ -1,6 +1,5 @@
 """WaveFlow in both directions, beside eager PyTorch with row caches."""
 
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -10,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.processes import peak_megabytes
 from benchmarks.timing import once, table
 from tensorserve import WaveFlow
 from tensorserve.kernels.runtime import get_runtime
 from tensorserve.models.waveflow import storage
 from tests.makers import decibels, random_mel, random_waveflow
+from tests.processes import peak_megabytes
 
 RATE, HOP = 22050, 256
 
@@ -60,7 +59,9 @@ def against_pytorch(channels: int, seconds: float = 2, rounds: int = 2) -> list[
             our_times.append(time.perf_counter() - start)
             np.testing.assert_allclose(got, expected, rtol=0, atol=1e-4)
         best, their_best = min(our_times) / seconds, min(their_times) / seconds
-        rows.append([f"{name}, {channels} channels", best, their_best, their_best / best])
+        rows.append(
+            [f"{name}, {channels} channels, {seconds} s", best, their_best, their_best / best]
+        )
     return rows
 
 
@@ -99,10 +100,6 @@ def by_length(channels: int = 64) -> str:
 
 
 def run() -> tuple[str, dict[str, float]]:
-    rows = [row for channels in (64, 128) for row in against_pytorch(channels)]
+    rows = [row for case in ((64, 2), (64, 5), (128, 2)) for row in against_pytorch(*case)]
     header = ["Seconds per second of audio", "tensorserve", "Eager PyTorch", "Speed-up"]
     return f"{table(header, rows)}\n{by_length()}", {f"PyTorch, {r[0]}": r[-1] for r in rows}
-
-
-if __name__ == "__main__":
-    print(against_pytorch(int(sys.argv[1])) if sys.argv[1:] else run()[0])

@@ -52,4 +52,4 @@ class Parameters(BaseModel):
                 f"unknown parameter {excerpt(field)}; the parameters are: {known}", field
             )
         kind = InvalidTypeError if error["type"].endswith("_type") else InvalidValueError
-        return kind(f"{field}: {cause or error['msg']}", field)
+        return kind(f"{field or 'a parameter name'}: {cause or error['msg']}", field)

@@ -52,30 +52,26 @@ def reorder(x: Array, axis: int, order: Array) -> Array:
     by_block = words >= _GATHER_MIN_WORDS or not runtime.tuned_for_cpu
     time = source.size * (0.05 * word.itemsize if by_block else 0.7)
     # Copying blocks gains nothing from small tiles; single words need an index each.
-    streamed = x.nbytes / 16 if by_block else source.size * 4
+    streamed = x.nbytes / 16 if by_block else source.size * 8
     count = tile_count(time, streamed, runtime.workers.threads) if runtime.tuned_for_cpu else 1
     tiles = [(*tile, slice(None), slice(None))[:2] for tile in split(source.shape[:2], count)]
 
     def word_indices(part: slice, rows: int) -> Array:
+        """Into the tile's rows laid end to end, since each row that is started has a cost."""
         line = order[part] if words == 1 else (order[part, None] * words + np.arange(words)).ravel()
-        return np.broadcast_to(line, (rows, len(line)))
+        return line if rows == 1 else (np.arange(rows)[:, None] * (length * words) + line).ravel()
 
     whole_lines = not by_block and tiles[0][1] == slice(None)
-    shared = (
-        contiguous(word_indices(slice(None), -(-len(source) // len(tiles))))
-        if whole_lines
-        else None
-    )
+    shared = word_indices(slice(None), -(-len(source) // len(tiles))) if whole_lines else None
 
     def move(tile: Tile) -> None:
         rows, into = source[tile[0]], target[tile]
         if by_block:
             runtime.run_into(_program("Gather", word), [rows, order[tile[1]]], into)
             return
-        count = len(rows)
-        indices = word_indices(tile[1], count) if shared is None else shared[:count]
-        inputs = [rows.reshape(count, -1), indices]
-        runtime.run_into(_program("GatherElements", word), inputs, into.reshape(count, -1))
+        indices = word_indices(tile[1], len(rows)) if shared is None else shared[: into.size]
+        inputs = [rows.reshape(1, -1), indices[None]]
+        runtime.run_into(_program("GatherElements", word), inputs, into, (1, into.size))
 
     runtime.workers.for_each(move, tiles)
     return out
@@ -88,7 +84,7 @@ def _indices(value: Any) -> Array:
     if isinstance(value, np.ndarray):
         if value.ndim != 1 or (value.size and value.dtype.kind not in "iu"):
             raise InvalidTypeError("perm must be a flat list of integers", "perm")
-        return value.astype(np.int64)
+        return value.astype(np.int64, copy=False).view()
     if not isinstance(value, list | tuple | range):
         raise InvalidTypeError("perm must be a list of integers", "perm")
     if len(value) and isinstance(value[0], np.integer):

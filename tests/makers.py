@@ -1,8 +1,14 @@
 """Models and inputs that tests and benchmarks make for themselves."""
 
+import io
+import json
+import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
+import tritonclient.http
+from tritonclient.utils import np_to_triton_dtype
 
 from tensorserve.models.waveflow.config import WaveFlowConfig
 
@@ -27,3 +33,116 @@ def random_mel(frames, bands=80, seed=0):
 
 def decibels(reference, other):
     return 10 * np.log10(np.sum(reference**2) / max(np.sum((reference - other) ** 2), 1e-30))
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def binary_request(tensors, **parameters):
+    """The keywords of a POST that sends tensors in Triton's binary form."""
+    inputs = [
+        {
+            "name": name,
+            "datatype": np_to_triton_dtype(array.dtype),
+            "shape": array.shape,
+            "parameters": {"binary_data_size": array.nbytes},
+        }
+        for name, array in tensors.items()
+    ]
+    header = json.dumps(
+        {"inputs": inputs, "parameters": {"binary_data_output": True, **parameters}}
+    )
+    return {
+        "content": b"".join([header.encode(), *(array.tobytes() for array in tensors.values())]),
+        "headers": {"Inference-Header-Content-Length": str(len(header))},
+    }
+
+
+def triton_inputs(tensors, binary=True, module=tritonclient.http):
+    return [
+        module.InferInput(
+            name, list(array.shape), np_to_triton_dtype(array.dtype)
+        ).set_data_from_numpy(array, binary)
+        for name, array in tensors.items()
+    ]
+
+
+def write_onnx(folder, text, config=None, version=1, **weights):
+    """Store a graph, given in ONNX's text syntax, as a model's version."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in weights.items())
+    (folder / str(version)).mkdir(parents=True, exist_ok=True)
+    onnx.save(model, folder / str(version) / "model.onnx")
+    if config is not None:
+        (folder / "config.pbtxt").write_text(config)
+
+
+def write_scaler(folder, factor, version=1, config=None):
+    text = "g (float[N, 2] x) => (float[N, 2] y) { y = Mul(x, factor) }"
+    write_onnx(folder, text, config, version, factor=np.array(factor, np.float32))
+
+
+GRU_STEP = """
+gru (int64[N] token, float[N, D] h) => (float[N, V] logits, float[N, D] next) {
+    x = Gather(embedding, token)
+    xs = Gemm<transB = 1>(x, weight_ih, bias_ih)
+    hs = Gemm<transB = 1>(h, weight_hh, bias_hh)
+    xr, xu, xc = Split<axis = 1, num_outputs = 3>(xs)
+    hr, hu, hc = Split<axis = 1, num_outputs = 3>(hs)
+    r_in = Add(xr, hr)  r = Sigmoid(r_in)
+    u_in = Add(xu, hu)  u = Sigmoid(u_in)
+    reset = Mul(r, hc)  c_in = Add(xc, reset)  c = Tanh(c_in)
+    change = Sub(h, c)  kept = Mul(u, change)  next = Add(c, kept)
+    logits = Gemm(next, out_weight, out_bias)
+}"""
+
+
+def write_gru(folder, **changes):
+    case = np.load(DATA / "decoder" / "beam_gru.npz")
+    names = ["embedding", "weight_ih", "weight_hh", "bias_ih", "bias_hh", "out_weight", "out_bias"]
+    write_onnx(folder, GRU_STEP, **{name: case[name] for name in names})
+    manifest = {
+        "format_version": 1,
+        "kind": "step_decoder",
+        "token_input": "token",
+        "logits_output": "logits",
+        "states": [{"input": "h", "output": "next"}],
+        "start_token": int(case["start_token"]),
+        "end_token": int(case["end_token"]),
+    }
+    (folder / "1" / "model.json").write_text(json.dumps(manifest | changes))
+
+
+def write_minilm(folder, config):
+    from huggingface_hub import hf_hub_download
+
+    (folder / "1").mkdir(parents=True)
+    (folder / "config.pbtxt").write_text(config)
+    download = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    return shutil.copyfile(download, folder / "1" / "model.onnx")
+
+
+def minilm_inputs(batch, tokens):
+    ids = np.random.default_rng(0).integers(1000, 20000, (batch, tokens))
+    return {
+        "input_ids": ids,
+        "attention_mask": np.ones_like(ids),
+        "token_type_ids": np.zeros_like(ids),
+    }
+
+
+def one_node_model(operator, dtypes, opset, **attributes):
+    types = [onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in dtypes]
+    inputs = [
+        onnx.helper.make_tensor_value_info(f"x{i}", each, None) for i, each in enumerate(types)
+    ]
+    node = onnx.helper.make_node(operator, [each.name for each in inputs], ["y"], **attributes)
+    graph = onnx.helper.make_graph(
+        [node], operator, inputs, [onnx.helper.make_empty_tensor_value_info("y")]
+    )
+    model = onnx.helper.make_model(
+        graph, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=10
+    )
+    return model.SerializeToString()

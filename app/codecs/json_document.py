@@ -120,13 +120,12 @@ class _Reader:
         if depth >= self.max_nesting:
             raise self.too_deep()
         if kind is simdjson.Object:
-            # Looking a key up scans the object, so a huge one goes the plain way.
-            if len(value) > 1024:
+            # pysimdjson finds a value by scanning for its key as a C string. Many keys, repeated
+            # ones or one with a NUL in it therefore go the plain way.
+            keys = list(value)
+            if len(keys) > 1024 or len(set(keys)) < len(keys) or "\0" in "".join(keys):
                 raise ValueError
-            converted = {key: self.convert(value[key], depth + 1) for key in value}
-            if len(converted) != len(value):
-                raise ValueError
-            return converted
+            return {key: self.convert(value[key], depth + 1) for key in keys}
 
         shape, first = [], value
         while type(first) is simdjson.Array and len(first):

@@ -7,11 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorserve.kernels.arrays import Array, DType, Shape
+from tensorserve.kernels.arrays import Array, DType, Shape, contiguous
 from tensorserve.kernels.contraction.layout import Factor, among, without
 from tensorserve.kernels.contraction.plan import Step
 from tensorserve.kernels.runtime import Graph, Program, Runtime
-from tensorserve.kernels.runtime.workers import Tile, split, tile_count
+from tensorserve.kernels.runtime.workers import (
+    TILE_BYTES,
+    Tile,
+    is_short,
+    is_worth_threads,
+    split,
+    tile_count,
+)
 
 _TILE_NANOSECONDS = 50e6
 """A cancelled step stops after the tiles in progress."""
@@ -76,7 +83,13 @@ class TiledStep:
         self.shape = tuple(sizes[label] for label in step.result)
         self.result_axes = (0, *(1 + step.result.index(label) for label in self.natural))
 
-        order, tiles = self._cut(threads) if threads else ("", [()])
+        self._back_to_stored = tuple(map(self.natural.index, step.result))
+        self._natural_shape = tuple(sizes[label] for label in self.natural)
+
+        times = step.arithmetic_nanoseconds, step.moving_nanoseconds
+        whole = not threads or is_short(*times, threads)
+        self._threaded = whole and is_worth_threads(times[0], threads or 1)
+        order, tiles = ("", [()]) if whole else self._cut(threads or 1, sum(times))
         self.tiled = order[: len(tiles[0])]
         partial_sums: dict[tuple[int, ...], int] = {}
         self.pieces = []
@@ -89,11 +102,14 @@ class TiledStep:
     def _size(self, labels: str) -> int:
         return math.prod([self.sizes[label] for label in labels])
 
-    def _cut(self, threads: int) -> tuple[str, list[Tile]]:
+    def _cut(self, threads: int, nanoseconds: float) -> tuple[str, list[Tile]]:
         """Cut the result, or the large operand where that is what takes the time to read."""
         large = max(self.terms, key=self._size)
         outputs, moved = self._size(self.natural), self._size(large)
         order = large if outputs * 8 <= moved else self.step.result
+        if self.natural != self.step.result and len(order) > 2 and order[0] == large[-1]:
+            # Cutting the large operand's innermost axis would have every tile read all of it.
+            order = order[1:] + order[0]
         everything = outputs * self._size(self.summed)
         if self.step.layout.kind == "matmul":
             pairs = zip(
@@ -105,11 +121,11 @@ class TiledStep:
                 (self._size(term) for term in self.terms if order[:1] not in term), default=0
             )
             if shared > 2**14:
-                streamed = min(streamed, everything / (shared * _REUSE) * 2**17)
+                streamed = min(streamed, everything / (shared * _REUSE) * TILE_BYTES / 4)
         else:
             streamed = everything if self.summed else everything / 4
-        count = tile_count(self.step.nanoseconds, streamed * self.compute.itemsize, threads)
-        count = max(count, threads * int(self.step.nanoseconds / _TILE_NANOSECONDS / threads))
+        count = tile_count(nanoseconds, streamed * self.compute.itemsize, threads)
+        count = max(count, threads * int(nanoseconds / _TILE_NANOSECONDS / threads))
         if order[:1] in self.summed or (
             self._size(order[:1]) < count and order[1:2] in self.summed
         ):
@@ -139,32 +155,26 @@ class TiledStep:
         return _Piece(sources, shapes, target, product_shape, extent(self.summed))
 
     def run(self, runtime: Runtime, operands: tuple[Array, Array], result: DType) -> Array:
-        views = [
-            self._prepare(runtime, operands[factor.operand].transpose(axes), labels)
-            for factor, axes, labels in zip(self.factors, self.axes, self.arranged, strict=True)
-        ]
-        stored = result if self.partial_sums == 1 else self.compute
-        kind = self.step.layout.kind
-        transposed = self.factors[0].transposed, self.factors[1].transposed
-        program = _program(
-            kind, transposed, Types(views[0].dtype, views[1].dtype, self.compute, stored)
+        (left, right), (left_axes, right_axes) = self.factors, self.axes
+        views = (
+            operands[left.operand].transpose(left_axes),
+            operands[right.operand].transpose(right_axes),
         )
+        stored = result if self.partial_sums == 1 else self.compute
+        types = Types(views[0].dtype, views[1].dtype, self.compute, stored)
+        program = _program(self.step.layout.kind, (left.transposed, right.transposed), types)
+        if len(self.pieces) == 1:
+            inputs = self._inputs(*views, self.pieces[0])
+            [product] = runtime.run(program, *inputs, threaded=self._threaded)
+            return contiguous(product.reshape(self._natural_shape).transpose(self._back_to_stored))
+
+        first, second = map(self._prepare, (runtime, runtime), views, self.arranged)
         out = np.empty((self.partial_sums, *self.shape), stored)
         products = out.transpose(self.result_axes)
 
         def run_piece(piece: _Piece) -> None:
-            inputs = [
-                np.asarray(view[source]).reshape(shape)
-                for view, source, shape in zip(views, piece.sources, piece.shapes, strict=True)
-            ]
-            if len(program.inputs) == 3:
-                shape = (1, piece.inner) if kind == "mul_sum_first" else (piece.inner, 1)
-                inputs.append(np.ones(shape, self.compute))
-            target = products[piece.target]
-            if target.flags.c_contiguous:
-                runtime.run_into(program, inputs, target.reshape(piece.product_shape))
-            else:
-                target[...] = runtime.run(program, *inputs)[0].reshape(target.shape)
+            inputs = self._inputs(first[piece.sources[0]], second[piece.sources[1]], piece)
+            runtime.run_into(program, inputs, products[piece.target], piece.product_shape)
 
         runtime.workers.for_each(run_piece, self.pieces)
         if self.partial_sums > 1:
@@ -172,6 +182,14 @@ class TiledStep:
             ones = np.ones((1, self.partial_sums), stored)
             [out] = runtime.run(total, ones, out.reshape(self.partial_sums, -1))
         return out.reshape(self.shape)
+
+    def _inputs(self, left: Array, right: Array, piece: _Piece) -> list[Array]:
+        inputs = [left.reshape(piece.shapes[0]), right.reshape(piece.shapes[1])]
+        if self.step.layout.kind == "mul_sum_first":
+            inputs.append(np.ones((1, piece.inner), self.compute))
+        elif self.step.layout.kind == "mul_sum_last":
+            inputs.append(np.ones((piece.inner, 1), self.compute))
+        return inputs
 
     def _prepare(self, runtime: Runtime, view: Array, labels: str) -> Array:
         """Transpose once what several pieces read; each piece transposes what is its alone."""

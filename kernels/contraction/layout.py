@@ -53,15 +53,17 @@ class Pair:
         self.terms, self.kept, self.sizes, self.dtype = terms, kept, sizes, dtype
         self.ordered = ordered
         """Whether the result must be stored in the order of `kept`."""
+        self._known_sizes: dict[str, int] = {}
         self.large = int(self.size(terms[1]) > self.size(terms[0]))
         self.summed = without(terms[self.large], kept)
 
     def size(self, labels: str) -> int:
-        return math.prod([self.sizes[label] for label in labels])
+        if labels not in self._known_sizes:
+            self._known_sizes[labels] = math.prod([self.sizes[label] for label in labels])
+        return self._known_sizes[labels]
 
-    def best(self) -> tuple[float, Layout]:
-        timed = ((self.nanoseconds(layout), layout) for layout in dict.fromkeys(self.candidates()))
-        return min(timed, key=lambda option: option[0])
+    def best(self) -> Layout:
+        return min(dict.fromkeys(self.candidates()), key=self.nanoseconds)
 
     def plain(self) -> Layout:
         """One batched matrix product, whatever it takes to transpose."""
@@ -90,13 +92,18 @@ class Pair:
             yield self._in_order(left, among(order, self.kept), self.summed)
 
     def nanoseconds(self, layout: Layout) -> float:
-        natural = "".join(layout.product)
-        time = self._move_time(natural, self.kept) if self.ordered else 0.0
-        for factor in layout[1:3]:
-            assert isinstance(factor, Factor)
+        return self.moving_time(layout) + self.arithmetic_time(layout)
+
+    def moving_time(self, layout: Layout) -> float:
+        time = self._move_time("".join(layout.product), self.kept) if self.ordered else 0.0
+        for factor in (layout.left, layout.right):
             term = self.terms[factor.operand]
             time += self._move_time(term, among("".join(factor.groups), term))
-        inner, outputs = self.size(self.summed), self.size(natural)
+        return time
+
+    def arithmetic_time(self, layout: Layout) -> float:
+        time = 0.0
+        inner, outputs = self.size(self.summed), self.size(self.kept)
         if layout.kind == "matmul":
             rows, columns = map(self.size, layout.product[-2:])
             batch = outputs // (rows * columns)

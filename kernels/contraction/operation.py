@@ -55,6 +55,8 @@ def _labelled_view(array: Array, term: str, labels: str) -> Array:
         sum(stride for own, stride in zip(term, array.strides, strict=True) if own == label)
         for label in labels
     ]
+    if array.flags.c_contiguous and array.size:
+        return np.ndarray(shape, array.dtype, array, strides=strides)
     return as_strided(array, shape, strides)
 
 
@@ -73,6 +75,7 @@ class Contraction:
         self.equation = inputs, output, sizes = parse(text, tuple(each[0] for each in operands))
         self.dtype = np.result_type(*(each[2] for each in operands))
         self.compute = _compute_dtype(self.dtype)
+        self._one = np.ones(1, self.compute)
         self.shape = tuple(sizes[label] for label in output)
         self.is_view = len(inputs) == 1 and set(inputs[0]) == set(output)
         self.terms = []
@@ -119,7 +122,7 @@ class Contraction:
             first, second = tiled.step.operands
             if second == ONES:
                 shape = [sizes[label] for label in tiled.step.terms[1]]
-                values[ONES] = np.broadcast_to(self.compute.type(1), shape)
+                values[ONES] = np.ndarray(shape, self.compute, self._one, strides=[0] * len(shape))
             dtype = self.dtype if tiled is tiled_steps[-1] else between
             values[slot] = tiled.run(runtime, (values.pop(first), values.pop(second)), dtype)
         return values.popitem()[1].reshape(self.shape)

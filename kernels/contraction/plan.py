@@ -25,7 +25,8 @@ class Step(NamedTuple):
     terms: tuple[str, str]
     result: str
     layout: Layout
-    nanoseconds: float
+    arithmetic_nanoseconds: float
+    moving_nanoseconds: float
     work: int
     """Floating-point operations."""
 
@@ -55,10 +56,11 @@ def plan_steps(
         kept = without(labels, ones) if ones else among(labels, output + "".join(live.values()))
         last = not live and len(kept) == len(output)
         pair = Pair(pair_terms, output if last else kept, last, sizes, dtype)
-        time, layout = pair.best() if tuned else (0.0, pair.plain())
+        layout = pair.best() if tuned else pair.plain()
+        times = pair.arithmetic_time(layout), pair.moving_time(layout)
         result = output if last else "".join(layout.product)
         work = pair.size(labels) * (2 if pair.summed and not ones else 1)
-        steps.append(Step((first, second), pair_terms, result, layout, time, work))
+        steps.append(Step((first, second), pair_terms, result, layout, *times, work))
         live[len(terms) + len(steps) - 1] = result
         return len(terms) + len(steps) - 1
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorserve.kernels import costs
-from tensorserve.kernels.arrays import FLOAT32, FLOAT64, Array, DType
+from tensorserve.kernels.arrays import FLOAT32, FLOAT64, Array, DType, Shape
 from tensorserve.kernels.pooling.axis_sums import BAND, BLOCKS, SHIFTS, AxisSum, Lines
 from tensorserve.kernels.pooling.geometry import Axis
 from tensorserve.kernels.runtime import Graph, Program, Value
@@ -31,6 +31,15 @@ class Strategy(NamedTuple):
     sums: tuple[tuple[Lines, AxisSum], ...]
     native_axes: int = 0
     """How many trailing axes ONNX Runtime's AveragePool takes after the sums."""
+    nanoseconds: float = 0
+
+
+class Lowered(NamedTuple):
+    program: Program
+    """Its first output is the result. Any others are probes: see `Summed`."""
+    shape: Shape
+    """Of the first output. Reshaping a graph's output would copy it."""
+    nanoseconds: float
 
 
 def lines_to_sum(volume: Volume, leading: int = 3) -> list[Lines]:
@@ -81,12 +90,11 @@ def fastest_strategy(volume: Volume, methods: tuple[AxisSum, ...]) -> Strategy:
             time += min(times)
             sums.append((lines, methods[times.index(min(times))]))
         division = outputs * costs.pass_time(volume.sum_dtype) + 2 * costs.NODE if sums else 0
-        options.append((time + division, Strategy(tuple(sums), rank)))
-    return min(options, key=lambda option: option[0])[1]
+        options.append(Strategy(tuple(sums), rank, time + division))
+    return min(options, key=lambda option: option.nanoseconds)
 
 
-def emit(volume: Volume, strategy: Strategy) -> Program:
-    """The graph's first output is the result. Any others are probes: see `Summed`."""
+def emit(volume: Volume, strategy: Strategy) -> Lowered:
     graph = Graph()
     x = graph.cast(graph.input(volume.dtype), volume.dtype, volume.sum_dtype)
     probes = []
@@ -96,8 +104,15 @@ def emit(volume: Volume, strategy: Strategy) -> Program:
     divisors: list[Array | float] = [] if volume.divisor else [a.divisors() for a in volume.axes]
     if strategy.native_axes:
         x = _average_natively(graph, x, volume, strategy.native_axes, divisors)
-    x = _divide(graph, x, volume, divisors)
-    return graph.finish(graph.cast(x, volume.sum_dtype, volume.dtype), *probes)
+    shape = (volume.planes, *(axis.windows for axis in volume.axes))
+    if divisor := _divisor(graph, volume, divisors):
+        x = graph.op("Div", graph.reshape(x, *shape), divisor)
+    elif rank := strategy.native_axes:
+        shape = (1, math.prod(shape[:-rank]), *shape[-rank:])
+    else:
+        x = graph.reshape(x, *shape)
+    program = graph.finish(graph.cast(x, volume.sum_dtype, volume.dtype), *probes)
+    return Lowered(program, shape, strategy.nanoseconds)
 
 
 def _average_natively(
@@ -119,9 +134,8 @@ def _average_natively(
     )
 
 
-def _divide(graph: Graph, x: Value, volume: Volume, divisors: list[Array | float]) -> Value:
+def _divisor(graph: Graph, volume: Volume, divisors: list[Array | float]) -> Value | None:
     dtype = volume.sum_dtype
-    x = graph.reshape(x, volume.planes, *(axis.windows for axis in volume.axes))
     uniform = math.prod(each for each in divisors if not isinstance(each, np.ndarray))
     uniform *= volume.divisor or 1
     product = None
@@ -130,11 +144,11 @@ def _divide(graph: Graph, x: Value, volume: Volume, divisors: list[Array | float
             factor = graph.constant(each.reshape(-1, *[1] * (2 - index)) * uniform, dtype)
             product, uniform = graph.op("Mul", product, factor) if product else factor, 1
     if product is None and uniform == 1:
-        return x
-    return graph.op("Div", x, product or graph.constant(float(uniform), dtype))
+        return None
+    return product or graph.constant(float(uniform), dtype)
 
 
-def _cached(methods: tuple[AxisSum, ...]) -> Callable[[Volume], Program]:
+def _cached(methods: tuple[AxisSum, ...]) -> Callable[[Volume], Lowered]:
     return lru_cache(maxsize=128)(lambda volume: emit(volume, fastest_strategy(volume, methods)))
 
 
@@ -144,5 +158,5 @@ contained_program = _cached((SHIFTS, BLOCKS))
 
 
 @lru_cache(maxsize=128)
-def plain_program(volume: Volume) -> Program:
+def plain_program(volume: Volume) -> Lowered:
     return emit(volume, Strategy(tuple((lines, SHIFTS) for lines in lines_to_sum(volume))))

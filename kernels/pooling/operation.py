@@ -24,8 +24,14 @@ from tensorserve.kernels.pooling import lowering
 from tensorserve.kernels.pooling.geometry import Axis, lay_out_axes
 from tensorserve.kernels.pooling.lowering import Volume
 from tensorserve.kernels.pooling.parameters import PoolParameters
-from tensorserve.kernels.runtime import get_runtime
-from tensorserve.kernels.runtime.workers import Tile, even_slices, tile_count
+from tensorserve.kernels.runtime import Runtime, get_runtime, workers
+from tensorserve.kernels.runtime.workers import (
+    Tile,
+    even_slices,
+    is_short,
+    is_worth_threads,
+    tile_count,
+)
 
 
 class _Piece(NamedTuple):
@@ -71,33 +77,54 @@ def _cut(volume: Volume, threads: int) -> list[_Piece]:
 _cut_small = lru_cache(maxsize=128)(_cut)
 
 
-def _pool(x: Array, volume: Volume) -> Array:
-    runtime = get_runtime()
-    shape = tuple(axis.windows for axis in volume.axes)
-    out = np.empty(x.shape[:-3] + shape, x.dtype)
-    if not out.size:
-        return out
-    source, target = x.reshape(volume.planes, *x.shape[-3:]), out.reshape(volume.planes, *shape)
+def _finite(probes: list[Array]) -> bool:
+    return all(np.isfinite(probe).all() for probe in probes)
+
+
+def _pool_whole(runtime: Runtime, x: Array, volume: Volume) -> Array | None:
+    """None where tiles would be faster."""
+    if not runtime.tuned_for_cpu:
+        return runtime.run(lowering.plain_program(volume).program, x)[0]
+    outputs = volume.planes * math.prod([axis.windows for axis in volume.axes])
+    if (x.size + outputs) * x.itemsize > 8 * workers.TILE_BYTES:
+        return None
+    program, _, nanoseconds = lowering.fastest_program(volume)
+    threads = runtime.workers.threads
+    # ONNX Runtime shares out its pooling by planes, and leaves slices to one thread.
+    shared = 0.85 if volume.planes > 1 else 0.3
+    if not is_short(nanoseconds * shared, nanoseconds * (1 - shared), threads):
+        return None
+    out, *probes = runtime.run(program, x, threaded=is_worth_threads(nanoseconds / 2, threads))
+    return out if _finite(probes) else runtime.run(lowering.contained_program(volume).program, x)[0]
+
+
+def _pool_in_tiles(runtime: Runtime, x: Array, volume: Volume) -> Array:
+    source = x.reshape(volume.planes, *x.shape[-3:])
+    out = np.empty((volume.planes, *(axis.windows for axis in volume.axes)), x.dtype)
 
     def pool_piece(piece: _Piece) -> None:
-        tile, into = source[piece.source], target[piece.target]
+        tile, into = source[piece.source], out[piece.target]
         if not tile.size:
             into[...] = 0
             return
-        choose = lowering.fastest_program if runtime.tuned_for_cpu else lowering.plain_program
-        for probe in runtime.run_into(choose(piece.volume), [tile], into):
-            if not np.isfinite(probe).all():
-                runtime.run_into(lowering.contained_program(piece.volume), [tile], into)
+        for choose in (lowering.fastest_program, lowering.contained_program):
+            program, shape, _ = choose(piece.volume)
+            if _finite(runtime.run_into(program, [tile], into, shape)):
                 return
 
-    if not runtime.tuned_for_cpu:
-        pieces = [_Piece((), (), volume)]
-    else:
-        # The pieces of a huge volume are too many to keep, and cost little beside its pooling.
-        cut = _cut_small if x.size + out.size < 2**25 else _cut
-        pieces = cut(volume, runtime.workers.threads)
-    runtime.workers.for_each(pool_piece, pieces)
+    # The pieces of a huge volume are too many to keep, and cost little beside its pooling.
+    cut = _cut_small if x.size + out.size < 2**25 else _cut
+    runtime.workers.for_each(pool_piece, cut(volume, runtime.workers.threads))
     return out
+
+
+def _pool(x: Array, volume: Volume) -> Array:
+    shape = x.shape[:-3] + tuple([axis.windows for axis in volume.axes])
+    if not x.size:
+        return np.zeros(shape, x.dtype)
+    runtime = get_runtime()
+    out = _pool_whole(runtime, x, volume)
+    return (_pool_in_tiles(runtime, x, volume) if out is None else out).reshape(shape)
 
 
 def _plan(tensors: Tensors, parameters: PoolParameters) -> Job:

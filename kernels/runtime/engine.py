@@ -8,23 +8,29 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
+import numpy as np
 import onnxruntime as ort
 from cachetools import LRUCache, cached
 
-from tensorserve.kernels.arrays import Array, contiguous
+from tensorserve.kernels.arrays import Array, Shape, contiguous
 from tensorserve.kernels.runtime.config import RuntimeConfig
 from tensorserve.kernels.runtime.graph import Graph, Program
 from tensorserve.kernels.runtime.providers import choose_device, open_session
 from tensorserve.kernels.runtime.quota import memory_quota
-from tensorserve.kernels.runtime.workers import Workers
+from tensorserve.kernels.runtime.workers import SHORT_JOB_THREADS, Workers
 
 logger = logging.getLogger("tensorserve")
 
-DeviceTensor: TypeAlias = ort.OrtValue
+DeviceTensor: TypeAlias = Array | ort.OrtValue
+"""On the CPU a plain array, which is quicker to feed than a bound value."""
 
 # Resident memory of a session that holds no weights, measured on ONNX Runtime 1.32.
 _SESSION_BYTES = 96 * 1024
 _NODE_BYTES = 6 * 1024
+
+_THREADED_SESSIONS = 6
+_SPIN_MICROSECONDS = 150
+"""Long enough to bridge the steps of one call, short enough not to hold up other work."""
 
 
 class Runtime:
@@ -32,6 +38,8 @@ class Runtime:
 
     A program's session has no threads of its own: kernels cut their work into tiles and `workers`
     runs those side by side, so the number of threads does not grow with the number of sessions.
+    Waking those takes longer than some jobs do, so a fixed few sessions also exist with a small
+    pool of ONNX Runtime's.
 
     Users' ONNX models cannot be tiled and need ONNX Runtime's threads. `global_pool` gives all
     sessions its process-wide pool, after which it refuses any session with default options. Only
@@ -62,17 +70,27 @@ class Runtime:
             condition=threading.Condition(),
             info=True,
         )(self._build_session)
+        self._threaded_session = cached(
+            LRUCache(_THREADED_SESSIONS),
+            key=lambda program: program.structure,
+            condition=threading.Condition(),
+        )(self._build_threaded_session)
 
-    def run(self, program: Program, *inputs: Array) -> list[Array]:
+    def run(self, program: Program, *inputs: Array, threaded: bool = False) -> list[Array]:
+        """`threaded` lets ONNX Runtime share the run out, for work too short to tile."""
         feeds = dict(zip(program.inputs, map(contiguous, inputs), strict=True))
         feeds.update(program.constants)
-        return cast(list[Array], self._session(program)[0].run(program.outputs, feeds))
+        session = self._threaded_session(program) if threaded else self._session(program)[0]
+        outputs: list[Array] = session.run(program.outputs, feeds)
+        return outputs
 
-    def run_into(self, program: Program, inputs: Sequence[Array], out: Array) -> list[Array]:
-        """Write the first output into `out`, which has its shape, and return the others."""
+    def run_into(
+        self, program: Program, inputs: Sequence[Array], out: Array, shape: Shape | None = None
+    ) -> list[Array]:
+        """Write the first output, of `shape` or of `out`'s, into `out`, and return the others."""
         if not out.flags.c_contiguous:
             first, *others = self.run(program, *inputs)
-            out[...] = first
+            out[...] = first.reshape(out.shape)
             return others
         session = self._session(program)[0]
         binding = session.io_binding()
@@ -82,20 +100,28 @@ class Runtime:
         for name, array in feeds.items():
             binding.bind_cpu_input(name, array)
         written, *returned = program.outputs
-        binding.bind_output(written, "cpu", 0, out.dtype, out.shape, out.ctypes.data)
+        binding.bind_output(written, "cpu", 0, out.dtype, shape or out.shape, out.ctypes.data)
         for name in returned:
             binding.bind_output(name)
         session.run_with_iobinding(binding)
         return [value.numpy() for value in binding.get_outputs()[1:]] if returned else []
 
     def to_device(self, array: Array) -> DeviceTensor:
+        if self.tuned_for_cpu:
+            return contiguous(array)
         return ort.OrtValue.ortvalue_from_numpy(contiguous(array), self.device.name, 0)
+
+    def to_host(self, tensor: DeviceTensor) -> Array:
+        return tensor if isinstance(tensor, np.ndarray) else cast(Array, tensor.numpy())
 
     def run_on_device(
         self, program: Program, inputs: Mapping[str, DeviceTensor]
     ) -> list[DeviceTensor]:
         """Run on named tensors and leave the results on the device, for state between steps."""
         session = self._session(program)[0]
+        if self.tuned_for_cpu:
+            feeds = {name: inputs[name] for name in program.inputs} | program.constants
+            return cast(list[DeviceTensor], session.run(program.outputs, feeds))
         binding = session.io_binding()
         for name in program.inputs:
             binding.bind_ortvalue_input(name, inputs[name])
@@ -104,6 +130,8 @@ class Runtime:
         for name in program.outputs:
             binding.bind_output(name, self.device.name)
         session.run_with_iobinding(binding)
+        # Each output keeps its binding alive, and with it whatever is still bound.
+        binding.clear_binding_inputs()
         return cast(list[DeviceTensor], binding.get_outputs())
 
     def open_model(self, path: Path) -> ort.InferenceSession:
@@ -131,14 +159,23 @@ class Runtime:
         }
 
     def _build_session(self, program: Program) -> tuple[ort.InferenceSession, int]:
-        options = self._options(threads=1)
+        session = self._open_program(program, self._options(threads=1))
+        return session, _SESSION_BYTES + _NODE_BYTES * len(program.nodes)
+
+    def _build_threaded_session(self, program: Program) -> ort.InferenceSession:
+        options = self._options(min(self.workers.threads, SHORT_JOB_THREADS))
+        options.add_session_config_entry(
+            "session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS)
+        )
+        return self._open_program(program, options)
+
+    def _open_program(self, program: Program, options: ort.SessionOptions) -> ort.InferenceSession:
         # Lowered graphs are already in their final form.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # CUDA's matrix product is for floats only.
         integers = any(program.dtypes[name].kind != "f" for name in program.inputs[:1])
         device = "cpu" if integers else self.device.name
-        session = open_session(program.serialize(), options, device, self.config)
-        return session, _SESSION_BYTES + _NODE_BYTES * len(program.nodes)
+        return open_session(program.serialize(), options, device, self.config)
 
     def _options(self, threads: int) -> ort.SessionOptions:
         options = ort.SessionOptions()

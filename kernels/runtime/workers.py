@@ -13,10 +13,11 @@ from tensorserve.kernels.cancellation import current_cancellation
 T = TypeVar("T")
 Tile = tuple[slice, ...]
 
-TILE_BYTES = 512 * 1024
-"""About a core's second-level cache."""
-PARALLEL_NANOSECONDS = 170_000
-"""Work shorter than this is over before a second thread has paid for waking up."""
+TILE_BYTES = 1024 * 1024
+"""Small enough to stay in cache, large enough for the Python between tiles not to count."""
+PARALLEL_NANOSECONDS = 200_000
+"""What it costs to hand tiles to a sleeping thread and to collect them."""
+SHORT_JOB_THREADS = 4
 
 
 class Workers:
@@ -64,8 +65,22 @@ class Workers:
 
 def tile_count(nanoseconds: float, streamed_bytes: float, threads: int) -> int:
     """Enough tiles to stay in cache and to keep busy the threads that the work can pay for."""
-    useful = max(1, min(threads, int(2 * nanoseconds / PARALLEL_NANOSECONDS)))
+    useful = max(1, min(threads, int(nanoseconds / PARALLEL_NANOSECONDS)))
     return useful * max(1, round(streamed_bytes / TILE_BYTES / useful))
+
+
+def is_short(shared: float, serial: float, threads: int) -> bool:
+    """Whether a job ends sooner whole than in tiles. Both times are in nanoseconds.
+
+    ONNX Runtime's threads wake faster than ours, but take only the `shared` part.
+    """
+    whole = shared / min(threads, SHORT_JOB_THREADS) + serial
+    tiled = (shared + serial) / threads + PARALLEL_NANOSECONDS
+    return whole <= tiled and whole < 20 * PARALLEL_NANOSECONDS
+
+
+def is_worth_threads(nanoseconds: float, threads: int) -> bool:
+    return threads > 1 and nanoseconds > PARALLEL_NANOSECONDS / 5
 
 
 def even_slices(length: int, count: int) -> list[slice]:
@@ -78,9 +93,11 @@ def split(shape: Shape, count: int) -> list[Tile]:
     if count <= 1 or not shape:
         return [()]
     length, rest = shape[0], shape[1:]
-    if length % count == 0 or length >= 4 * count or length >= count >= 8 or not rest:
+    if not rest or (length >= count and -length % count <= length // 4):
         return [(part,) for part in even_slices(length, count)]
+    if length >= max(count, 4):
+        return [(part,) for part in even_slices(length, length)]
     # A short axis cannot be shared evenly, so each of its entries is cut further.
-    each = count // math.gcd(length, count) if count < 8 else math.ceil(count / length)
+    each = count // math.gcd(length, count) if count < 4 else math.ceil(count / length)
     parts = itertools.product(even_slices(length, length), split(rest, each))
     return [(part, *tile) for part, tile in parts]

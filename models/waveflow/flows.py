@@ -63,8 +63,8 @@ class Flows:
         for flow, permutation in enumerate(self.permutations):
             results = self._transform_flow(flow, x, tiling, conditions)
             for (item, columns), (rows, log_scales) in zip(tiling.tiles, results, strict=True):
-                x[item, 1:, columns] = rows.numpy()[..., 0]
-                log_det[item] += log_scales.numpy().item()
+                x[item, 1:, columns] = self.runtime.to_host(rows)[..., 0]
+                log_det[item] += self.runtime.to_host(log_scales).item()
             x = reorder(x, 1, permutation)
         return self._unfold(x), log_det
 
@@ -140,7 +140,7 @@ class _Inverse(Decoder):
                 report(1 / (flows.layout.n_flows * (x.shape[1] - 1)))
         for row, parts in enumerate(recovered, 1):
             for (item, columns), part in zip(tiles, parts, strict=True):
-                x[item, row, columns] = part.numpy().ravel()
+                x[item, row, columns] = flows.runtime.to_host(part).ravel()
         return None, x, None, np.full(len(x), flow == 0)
 
     def _recover_row(

@@ -105,7 +105,7 @@ def _latest_checkpoint(files: list[Entry]) -> Entry:
     if len(found) == 1:
         return found[0]
     steps = [re.fullmatch(r"step-(\d+)\.pdparams", file.name) for file in found]
-    if not all(steps) or len({str(file.parent) for file in found}) > 1:
+    if not all(steps) or len({file.name for file in found}) < len(found):
         raise ModelError(f"the source holds {len(found)} .pdparams files; keep the one to import")
     return max(found, key=lambda file: int(re.sub(r"\D", "", file.name)))
 

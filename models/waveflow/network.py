@@ -19,7 +19,7 @@ Feeds = dict[str, DeviceTensor]
 SIGNAL_CHANNELS = 2
 """The first layer reads the signal and a 1, into which the input projection is folded. The 1 is
 zero-padded like any channel, which keeps the projection's bias out of the padding."""
-_WINOGRAD_MIN_CHANNELS = 16
+_WINOGRAD_MIN_CHANNELS = 24
 
 
 class Layer(NamedTuple):

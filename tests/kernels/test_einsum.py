@@ -99,7 +99,7 @@ def test_every_layout_is_right(lowering, data, dtype):
     operands = tuple(operand([sizes[c] for c in term], dtype) for term in (left, right))
     expected = np.einsum(f"{left},{right}->{kept}", *operands)
     for layout in set(Pair((left, right), kept, True, sizes, np.dtype(dtype)).candidates()):
-        step = Step((0, 1), (left, right), kept, layout, 1e4, 0)
+        step = Step((0, 1), (left, right), kept, layout, 1e4, 1e4, 0)
         got = TiledStep(step, sizes, np.dtype(dtype), 3).run(lowering, operands, np.dtype(dtype))
         np.testing.assert_allclose(got, expected, atol=1e-4)
 

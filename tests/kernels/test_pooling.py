@@ -78,7 +78,9 @@ def test_every_lowering_that_applies_is_right(case):
             (lines, method if method.nanoseconds(lines) < math.inf else SHIFTS)
             for lines in lowerings.lines_to_sum(volume, 3 - rank)
         )
-        got = get_runtime().run(lowerings.emit(volume, lowerings.Strategy(sums, rank)), x)[0]
+        got = get_runtime().run(lowerings.emit(volume, lowerings.Strategy(sums, rank)).program, x)[
+            0
+        ]
         assert_pooled(got.reshape(expected.shape), expected, x.dtype)
 
 

@@ -77,7 +77,7 @@ def test_every_configuration(n_group, n_flows, kernel_size, factors, bands, fram
 def test_wide_networks_in_tiles(lowering, monkeypatch, n_group, kernel_size, frames):
     monkeypatch.setattr(tiles, "_MIN_ELEMENTS", 1)
     layout = {"n_group": n_group, "kernel_size": kernel_size}
-    assert_like_the_reference(*random_waveflow(channels=16, n_flows=2, **layout), frames, cut=9)
+    assert_like_the_reference(*random_waveflow(channels=24, n_flows=2, **layout), frames, cut=9)
 
 
 def test_a_seed_repeats_and_sigma_scales_the_noise():

@@ -1,0 +1,60 @@
+"""Run benchmarks and write their results into the manual.
+
+python -m benchmarks [SECTION...]
+"""
+
+import json
+import sys
+from functools import partial
+from pathlib import Path
+
+from benchmarks import kernels, scenarios, serving, waveflow
+from benchmarks.timing import MANUAL, publish
+
+RATIOS = Path(__file__).parent / "ratios.json"
+"""The latest speed-ups, so that the chart stays whole when only some sections are run."""
+COMPARISONS = {name: partial(kernels.run_suite, name) for name in kernels.SUITES}
+COMPARISONS |= {"waveflow": waveflow.run, "serving": serving.run}
+
+
+def draw_chart(ratios: dict[str, dict[str, float]]) -> None:
+    from matplotlib.figure import Figure
+
+    bars = {
+        f"{section} over {rival}": ratio
+        for section, each in ratios.items()
+        for rival, ratio in each.items()
+        if not section.endswith("_varied") and not rival.startswith("fast")
+    }
+    figure = Figure(figsize=(9, 0.3 * len(bars) + 0.8), layout="constrained")
+    axes = figure.subplots()
+    axes.bar_label(
+        axes.barh(list(bars), [r - 1 for r in bars.values()], left=1),
+        [f" {r:.1f}x" for r in bars.values()],
+    )
+    axes.set(
+        xscale="log",
+        xlabel="Speed-up of tensorserve",
+        xlim=(min(0.9, *bars.values()), 1.5 * max(bars.values())),
+    )
+    axes.set_xticks([1, 2, 5, 10, 20], ["1x", "2x", "5x", "10x", "20x"])
+    axes.axvline(2, color="grey", linestyle=":")
+    axes.invert_yaxis()
+    figure.savefig(MANUAL.with_name("performance.png"), dpi=90)
+
+
+def main(sections: list[str]) -> None:
+    ratios = json.loads(RATIOS.read_text()) if RATIOS.exists() else {}
+    for name in sections or [*COMPARISONS, *scenarios.SCENARIOS]:
+        if name not in COMPARISONS:
+            publish(name, scenarios.SCENARIOS[name]())
+            continue
+        report, measured = COMPARISONS[name]()
+        publish(name, report)
+        ratios[name] = {rival: round(ratio, 2) for rival, ratio in measured.items()}
+        RATIOS.write_text(json.dumps(ratios, indent=1) + "\n")
+        draw_chart(ratios)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,167 @@
+"""What a deployment meets beyond steady requests: new shapes, large inputs, batching and Ray."""
+
+import gzip
+import io
+import itertools
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import tensorserve
+from benchmarks import serving
+from benchmarks.timing import once, table
+from benchmarks.wrk import requests_per_second
+from tests.makers import binary_request, minilm_inputs, npy, random_mel, write_minilm
+from tests.processes import ROOT, free_port, launched, peak_megabytes, running_server
+
+NPY = {"Content-Type": "application/x-npy"}
+SYNTHESIZE = "/v1/models/waveflow/synthesize"
+
+
+def one_megabyte_calls(name: str, sizes) -> list[tuple[dict, dict]]:
+    pool = np.random.default_rng(0).standard_normal(400_000, np.float32)
+
+    def tensor(*shape):
+        return pool[: np.prod(shape)].reshape(shape)
+
+    if name == "einsum":
+        return [
+            ({"a": tensor(8, i + 64, j), "b": tensor(8, j + 200, j)}, {"equation": "bij,bkj->bik"})
+            for i, j in sizes
+        ]
+    parameters = {"kernel_size": 3, "stride": 2} if name == "avg_pool3d" else {"axis": 2, "seed": 0}
+    return [({"x": tensor(4, 16, i, j)}, parameters) for i, j in sizes]
+
+
+def new_shapes() -> str:
+    def from_python(name, tensors, parameters):
+        if name == "einsum":
+            return partial(tensorserve.einsum, parameters["equation"], *tensors.values())
+        return partial(getattr(tensorserve, name), tensors["x"], **parameters)
+
+    rows = []
+    with running_server() as server:
+
+        def over_http(name, tensors, parameters):
+            request = binary_request(tensors, **parameters)
+            return lambda: server.post(f"/v2/models/{name}/infer", **request).raise_for_status()
+
+        for name, (interface, prepare) in itertools.product(
+            ("avg_pool3d", "einsum", "shuffle_dim"), (("Python", from_python), ("/v2", over_http))
+        ):
+            sizes = itertools.product(range(58, 70), repeat=2)
+            calls = [prepare(name, *call) for call in one_megabyte_calls(name, sizes)]
+            new, warm = np.array([(once(call), once(call)) for call in calls]).T * 1e3
+            rows.append(
+                [
+                    f"{name}, {interface}",
+                    warm.mean(),
+                    new.mean(),
+                    (new - warm).max(),
+                    warm.sum() / new.sum(),
+                ]
+            )
+    return table(
+        ["1 MB inputs", "Warm (ms)", "New shape (ms)", "Worst excess (ms)", "Throughput kept"], rows
+    )
+
+
+def large_requests() -> str:
+    scan = np.ones((1, 1, 300, 512, 512), np.float32)
+    np.savez_compressed(bomb := io.BytesIO(), x=np.zeros(10**9, np.uint8))
+    pooling = "/v1/avg_pool3d"
+    cases = {
+        "512x512x300 scan (315 MB in, 39 MB out)": (
+            serving.V2,
+            binary_request({"x": scan}, **serving.POOLING),
+        ),
+        "A 64 GB result": (f"{pooling}?pad_mode=pad&padding=1000", {"json": {"x": [[[[1]]]]}}),
+        "gzip that inflates to 1 GB": (
+            pooling,
+            {"content": gzip.compress(bytes(10**9), 1), "headers": {"Content-Encoding": "gzip"}},
+        ),
+        ".npz that inflates to 1 GB": (
+            pooling,
+            {"content": bomb.getvalue(), "headers": {"Content-Type": "application/x-npz"}},
+        ),
+        "100 MB of JSON": (pooling, {"content": bytes(10**8)}),
+    }
+    rows = []
+    for label, (path, request) in cases.items():
+        with running_server() as server:
+            before = peak_megabytes(server.process.pid)
+            response = server.post(path, **request)
+            growth = peak_megabytes(server.process.pid) - before
+            rows.append([label, response.status_code, response.elapsed.total_seconds(), growth])
+    return table(["Request", "Status", "Seconds", "Peak growth (MB)"], rows)
+
+
+def under_long_work() -> str:
+    small = {"json": {"equation": "i,i", "operands": [[1, 2], [3, 4]]}}
+    with running_server() as server, ThreadPoolExecutor(4) as pool:
+        request = {"content": npy(random_mel(1500)), "headers": NPY | {"Accept": "audio/wav"}}
+        long = [pool.submit(server.post, SYNTHESIZE, **request) for _ in range(4)]
+        medium = binary_request({"x": np.ones((1, 3, 16, 112, 112), np.float32)}, **serving.POOLING)
+        probes = {
+            "Health": partial(server.get, "/v2/health/live"),
+            "Small einsum": partial(server.post, "/v1/einsum", **small),
+            "2.4 MB pooling": partial(server.post, serving.V2, **medium),
+        }
+        times = []
+        while not any(each.done() for each in long):
+            times.append(
+                [once(lambda probe=probe: probe().raise_for_status()) for probe in probes.values()]
+            )
+            time.sleep(0.02)
+        for each in long:
+            each.result().raise_for_status()
+    rows = [
+        [name, np.median(each), each.max()]
+        for name, each in zip(probes, np.array(times).T * 1e3, strict=True)
+    ]
+    return table(["Beside four 17 s syntheses", "Median (ms)", "Worst (ms)"], rows)
+
+
+def batching() -> str:
+    request = binary_request(minilm_inputs(batch=1, tokens=8))
+    with tempfile.TemporaryDirectory() as folder:
+        configs = {"plain": "max_batch_size: 0", "batched": "max_batch_size: 32"}
+        for name, config in configs.items():
+            write_minilm(Path(folder, name), config)
+        with running_server(model_repository=folder) as server:
+            rows = [
+                [
+                    config,
+                    *(
+                        requests_per_second(f"{server.url}/v2/models/{name}/infer", request, n, 4)
+                        for n in (1, 32)
+                    ),
+                ]
+                for name, config in configs.items()
+            ]
+    return table(["all-MiniLM-L6-v2, 8 tokens: requests a second", "1 client", "32 clients"], rows)
+
+
+def ray_overhead() -> str:
+    with running_server() as server:
+        rows = [["`tensorserve serve`", *serving.measure(server, "/v2")]]
+    port = free_port()
+    with launched(
+        [sys.executable, "-m", "tests.ray_cluster", str(port), "2"],
+        port,
+        "/v2/health/ready",
+        cwd=ROOT,
+    ) as server:
+        rows.append(["Ray Serve, two replicas", *serving.measure(server, "/v2")])
+    return table(["Requests a second", *map(" ".join, serving.CASES)], rows)
+
+
+SCENARIOS = {
+    each.__name__: each
+    for each in (new_shapes, large_requests, under_long_work, batching, ray_overhead)
+}

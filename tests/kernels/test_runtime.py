@@ -1,0 +1,99 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tensorserve.kernels.runtime import Graph, Runtime, RuntimeConfig
+from tensorserve.kernels.runtime.quota import cpu_quota, memory_quota
+from tensorserve.kernels.runtime.workers import Workers
+
+
+def negations(count):
+    graph = Graph()
+    x = graph.input()
+    for _ in range(count):
+        x = graph.op("Neg", x)
+    return graph.finish(x)
+
+
+def test_concurrent_misses_build_one_session():
+    runtime = Runtime(RuntimeConfig(device="cpu"))
+    with ThreadPoolExecutor(8) as pool:
+        results = pool.map(
+            lambda n: runtime.run(negations(201), np.float32([n]))[0].item(), range(8)
+        )
+        assert list(results) == [-n for n in range(8)]
+    assert runtime.cache_statistics()["misses"] == 1
+
+
+@pytest.mark.parametrize("bound", [{"session_cache_count": 3}, {"session_cache_bytes": 2**20}])
+def test_the_cache_is_bounded(bound):
+    runtime = Runtime(RuntimeConfig(device="cpu", **bound))
+    for count in range(30, 42):
+        runtime.run(negations(count), np.float32([1]))
+    assert runtime.cache_statistics()["sessions"] == 3
+
+
+def test_a_failed_tile_fails_the_call_and_stops_the_rest():
+    started = []
+
+    def work(item):
+        started.append(item)
+        raise KeyError(item)
+
+    with pytest.raises(KeyError):
+        Workers(3).for_each(work, range(100))
+    assert len(started) <= 3
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/pod/box",
+            "pod/cpu.max": "50000 100000",
+            "pod/box/cpu.max": "max 100000",
+            "pod/box/memory.max": "1000000",
+        },
+        {
+            "proc/self/cgroup": "2:cpu,cpuacct:/host/path\n1:memory:/",
+            "cpu/cpu.cfs_quota_us": "100000",
+            "cpu/cpu.cfs_period_us": "100000",
+            "memory/memory.limit_in_bytes": "1000000",
+        },
+    ],
+)
+def test_quotas_come_from_the_container(tmp_path, files):
+    for name, text in files.items():
+        path = tmp_path / (name if name.startswith("proc") else f"sys/fs/cgroup/{name}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    assert (cpu_quota(tmp_path), memory_quota(tmp_path)) == (1, 1_000_000)
+
+
+LIBRARY_USE = """
+import os, sys
+os.environ["TENSORSERVE_THREADS"] = "3"
+import numpy as np, onnxruntime, psutil, tensorserve
+from tests.kernels.test_runtime import negations
+
+assert not {"fastapi", "starlette", "uvicorn"} & sys.modules.keys()
+before = psutil.Process().num_threads()
+for kernel in range(2, 30):
+    tensorserve.avg_pool3d(np.ones((8, 3, 64, 64), "f"), (1, kernel, 2))
+assert tensorserve.kernels.runtime.get_runtime().config.threads == 3
+assert psutil.Process().num_threads() - before <= 7 * 2
+assert onnxruntime.InferenceSession(negations(1).serialize()).run(None, {"input0": np.float32([1])})[0] == -1
+"""
+
+
+def test_the_library_bounds_its_threads_and_leaves_other_sessions_working(request):
+    result = subprocess.run(
+        [sys.executable, "-c", LIBRARY_USE],
+        capture_output=True,
+        text=True,
+        cwd=request.config.rootpath,
+    )
+    assert result.returncode == 0, result.stderr
