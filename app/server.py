@@ -1,6 +1,7 @@
 """Running the application under uvicorn, in a process that tensorserve owns."""
 
 import asyncio
+import gc
 import os
 import signal
 import tempfile
@@ -61,7 +62,10 @@ def worker_app() -> ASGIApp:
     global_pool = settings.model_control or holds_onnx_models(settings.model_repository)
     configure(lambda: Runtime(settings, global_pool))
     get_runtime()
-    return create_app(settings, _drain_on_signal)
+    app = create_app(settings, _drain_on_signal)
+    # What is loaded by now lives for good, so the collector need not keep walking it.
+    gc.freeze()
+    return app
 
 
 @asynccontextmanager

@@ -55,12 +55,14 @@ class Service:
     def sample_metrics(self) -> None:
         self.metrics.sample(len(self.admission.tickets), self.admission.reserved_bytes)
 
-    async def run(self) -> None:
-        """Load the models, then do the housekeeping until cancelled."""
+    async def load(self) -> None:
         await asyncio.to_thread(self.repository.load_all)
         self.loaded.set()
         logger.info("Ready" if self.ready else "Not ready: a model failed to load")
+
+    async def keep_house(self) -> None:
         while True:
+            self.admission.interrupt_slow_transfers()
             self.sample_metrics()
             if self._large_job_ended:
                 self._large_job_ended = False

@@ -71,7 +71,8 @@ def mix() -> str:
     rows = [
         [e.name, e.num_requests, *map(e.get_response_time_percentile, (0.5, 0.99))] for e in entries
     ]
-    return f"{table(['Operation', 'Requests', 'p50 (ms)', 'p99 (ms)'], rows)}\n{USERS} users got {useful:.0f} right answers a second.\n"
+    latencies = table(["Operation", "Requests", "p50 (ms)", "p99 (ms)"], rows)
+    return f"{latencies}\n{USERS} users got {useful:.0f} right answers a second.\n"
 
 
 def overload() -> str:

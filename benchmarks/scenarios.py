@@ -17,7 +17,7 @@ from benchmarks import serving
 from benchmarks.timing import once, table
 from benchmarks.wrk import requests_per_second
 from tests.makers import binary_request, minilm_inputs, npy, random_mel, write_minilm
-from tests.processes import ROOT, free_port, launched, peak_megabytes, running_server
+from tests.processes import ROOT, TENSORSERVE, free_port, launched, peak_megabytes, running_server
 
 NPY = {"Content-Type": "application/x-npy"}
 SYNTHESIZE = "/v1/models/waveflow/synthesize"
@@ -72,6 +72,7 @@ def new_shapes() -> str:
 
 
 def large_requests() -> str:
+    """Each request meets a fresh server that may allocate at most 1 GiB."""
     scan = np.ones((1, 1, 300, 512, 512), np.float32)
     np.savez_compressed(bomb := io.BytesIO(), x=np.zeros(10**9, np.uint8))
     pooling = "/v1/avg_pool3d"
@@ -93,8 +94,14 @@ def large_requests() -> str:
     }
     rows = []
     for label, (path, request) in cases.items():
-        with running_server() as server:
+        with running_server(command=["prlimit", f"--data={2**30}", *TENSORSERVE]) as server:
             before = peak_megabytes(server.process.pid)
+            if content := request.get("content"):
+                # httpx is slow to send one huge piece.
+                request["headers"] = request.get("headers", {}) | {
+                    "Content-Length": str(len(content))
+                }
+                request["content"] = iter(partial(io.BytesIO(content).read, 2**20), b"")
             response = server.post(path, **request)
             growth = peak_megabytes(server.process.pid) - before
             rows.append([label, response.status_code, response.elapsed.total_seconds(), growth])

@@ -2,16 +2,16 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Generator
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast, overload
-from weakref import WeakValueDictionary
 
 from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.errors import InvalidTypeError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_Results = WeakValueDictionary[int, Array]
+_Results = dict[int, "weakref.ref[Array]"]
 
 
 class _Block(NamedTuple):
@@ -34,15 +34,16 @@ class InferenceMode:
         outer = _block.get()
         results = None
         if self.enabled:
-            results = WeakValueDictionary() if outer.results is None else outer.results
+            results = {} if outer.results is None else outer.results
         _block.set(_Block(results, outer))
 
     def __exit__(self, *exception: object) -> None:
         results, outer = _block.get()
         _block.set(outer)
         if results and results is not outer.results:
-            for array in list(results.values()):
-                array.flags.writeable = False
+            for reference in list(results.values()):
+                if (array := reference()) is not None:
+                    array.flags.writeable = False
 
     def __call__(self, function: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -100,5 +101,6 @@ def track(result: Array) -> Array:
     """Mark an array that tensorserve made, so that the current block freezes it on exit."""
     results = _block.get().results
     if results is not None:
-        results[id(result)] = result
+        key = id(result)
+        results[key] = weakref.ref(result, lambda _: results.pop(key, None))
     return result

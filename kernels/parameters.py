@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from functools import lru_cache
+from typing import Annotated, Any, Self, cast
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -34,6 +35,11 @@ class Parameters(BaseModel):
 
     @classmethod
     def check(cls, values: Mapping[str, Any]) -> Self:
+        key = _identity(values)
+        return cls._validate(values) if key is None else cast(Self, _remembered(cls, key))
+
+    @classmethod
+    def _validate(cls, values: Mapping[str, Any]) -> Self:
         try:
             return cls.model_validate(values)
         except ValidationError as failure:
@@ -53,3 +59,20 @@ class Parameters(BaseModel):
             )
         kind = InvalidTypeError if error["type"].endswith("_type") else InvalidValueError
         return kind(f"{field or 'a parameter name'}: {cause or error['msg']}", field)
+
+
+_Identity = tuple[tuple[str, Any, type], ...]
+_SCALARS = {int, bool, str, type(None)}
+
+
+def _identity(values: Mapping[str, Any]) -> _Identity | None:
+    """A cache key, where all are scalars. It includes their types, since True == 1 and 2.0 == 2."""
+    types = list(map(type, values.values()))
+    if not _SCALARS.issuperset(types):
+        return None
+    return tuple(zip(values, values.values(), types, strict=True))
+
+
+@lru_cache(maxsize=256)
+def _remembered(model: type[Parameters], key: _Identity) -> Parameters:
+    return model._validate({name: value for name, value, _ in key})

@@ -71,7 +71,7 @@ class Repository:
                 self.load(name)
             except InvalidValueError as error:
                 logger.error("Ignoring the folder %r: %s", name, error)
-            except ModelError as error:
+            except (ModelError, NotFoundError) as error:
                 foreign = isinstance(error, ForeignModelError)
                 logger.log(
                     logging.WARNING if foreign else logging.ERROR,

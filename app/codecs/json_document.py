@@ -11,6 +11,8 @@ from tensorserve.errors import UnreadableError
 from tensorserve.kernels.arrays import Array, Shape
 from tensorserve.kernels.errors import LimitError
 
+_SHORT_BYTES = 2048
+"""Up to here, making Python objects is quicker than avoiding them."""
 _FEW = 8
 """Lists this short, such as shapes and parameters, are simply converted."""
 _BUFFER_TYPES = {"d": np.float64, "i": np.int64, "u": np.uint64}
@@ -45,7 +47,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, Numbers):
         return value.as_list()
     if isinstance(value, list):
-        return [plain(item) for item in value]
+        return [item if type(item) is int else plain(item) for item in value]
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     return value
@@ -54,24 +56,34 @@ def plain(value: Any) -> Any:
 def parse_object(content: bytes | memoryview, max_nesting: int) -> dict[str, Any]:
     """Bare NaN and Infinity come back as the strings that stand for them."""
     reader = _Reader(max_nesting)
-    try:
-        document = reader.convert(simdjson.Parser().parse(content), 0)
-        # simdjson flattens an array hidden among numbers, as in [1, [2]]. Counting finds it.
-        exact = reader.arrays == _count_brackets(content)
-    except LimitError:
-        raise
-    except (ValueError, RuntimeError):
-        exact = False
-    if not exact:
+    document = _parse_quickly(content, reader)
+    if document is None:
         document = _parse_plainly(bytes(content), reader)
     if not isinstance(document, dict):
         raise UnreadableError("the body must be one JSON object")
     return document
 
 
+def _parse_quickly(content: bytes | memoryview, reader: "_Reader") -> Any:
+    """None for what simdjson refuses or would hide: bare NaN, huge integers and ragged arrays."""
+    try:
+        if len(content) <= _SHORT_BYTES and _is_simple(short := bytes(content), reader.max_nesting):
+            return simdjson.Parser().parse(short, True)
+        document = reader.convert(simdjson.Parser().parse(content), 0)
+    except LimitError:
+        raise
+    except (ValueError, RuntimeError):
+        return None
+    # simdjson flattens an array hidden among numbers, as in [1, [2]]. Counting finds it.
+    return document if reader.arrays == _count_brackets(content) else None
+
+
+def _is_simple(content: bytes, max_nesting: int) -> bool:
+    """Too few brackets to be too deep, and no escape that could put a NUL in a key."""
+    return content.count(b"[") + content.count(b"{") <= max_nesting and b"\\u0000" not in content
+
+
 def _count_brackets(content: bytes | memoryview) -> int:
-    if len(content) < 4096:
-        return bytes(content).count(b"[")
     data, block = np.frombuffer(content, np.uint8), 2**18
     return sum(
         int(np.count_nonzero(data[i : i + block] == ord("["))) for i in range(0, len(data), block)
@@ -79,7 +91,6 @@ def _count_brackets(content: bytes | memoryview) -> int:
 
 
 def _parse_plainly(content: bytes, reader: "_Reader") -> Any:
-    """For what simdjson refuses or hides: bare NaN, huge integers, and ragged arrays."""
     try:
         document = json.loads(content, parse_constant=str)
     except RecursionError:
@@ -88,6 +99,8 @@ def _parse_plainly(content: bytes, reader: "_Reader") -> Any:
         raise UnreadableError(
             f"the body is not valid JSON ({error}); other formats need their Content-Type"
         ) from None
+    if _is_simple(content, reader.max_nesting):
+        return document
     level = [document]
     for _ in range(reader.max_nesting + 1):
         children = (

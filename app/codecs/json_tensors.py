@@ -46,7 +46,7 @@ def _read_quickly(data: Numbers, dtype: DType | None) -> Array | None:
 
 
 def _flatten(data: Any, name: str) -> tuple[list[Any], Shape, set[type]]:
-    level, shape = [data], []
+    level, shape = (data, [len(data)]) if type(data) is list else ([data], [])
     while {list, Numbers} & (types := set(map(type, level))):
         level = plain(level) if Numbers in types else level
         if types - {list, Numbers} or len(lengths := set(map(len, level))) > 1:
@@ -86,8 +86,9 @@ def _natural_kind(types: set[type]) -> str:
 
 
 def _floats(values: list[Any], types: set[type]) -> Array:
-    # The parser reads a number such as 1e999 as infinity.
-    if math.inf in values or -math.inf in values:
+    # The parser reads a number such as 1e999 as infinity. A finite sum rules that out quickly.
+    suspect = str in types or not math.isfinite(sum(values))
+    if suspect and (math.inf in values or -math.inf in values):
         raise OverflowError
     return np.array(list(map(float, values)) if str in types else values, FLOAT64)
 
@@ -123,10 +124,8 @@ def write_data(array: Array) -> Any:
     """What `dumps` writes as the array's nested data."""
     if array.dtype.kind == "O" or not array.size:
         return array.tolist()
-    if array.ndim and (array.dtype.kind != "f" or np.isfinite(array).all()):
-        return contiguous(array)
-    text = dumps(contiguous(np.atleast_1d(array)))
-    if array.dtype.kind == "f":
+    text = dumps(contiguous(array) if array.ndim else array.reshape(1))
+    if b"n" in text:
         # orjson writes null for all three, in the order of the elements.
         odd = array[~np.isfinite(array)]
         pieces = zip(

@@ -62,10 +62,11 @@ def create_app(settings: Settings, hook: Hook = nullcontext, replicated: bool = 
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        running = asyncio.create_task(service.run())
+        tasks = [asyncio.create_task(each) for each in (service.load(), service.keep_house())]
         async with hook(service):
             yield
-        running.cancel()
+        for task in tasks:
+            task.cancel()
 
     # Routes are tried in order, so those that carry the load come first.
     routes = [*v2.INFER_ROUTES, *v1.ROUTES, *v2.ROUTES, route("GET", "/metrics", metrics)]
@@ -85,6 +86,8 @@ def create_app(settings: Settings, hook: Hook = nullcontext, replicated: bool = 
         },
     )
     app.mount("/static", StaticFiles(directory=WEB, follow_symlink=True))
-    app.add_middleware(Gateway, service)
+    # Tracing names its spans in the router, so with it every request has to pass there.
+    direct = [each for each in routes if each.methods == {"POST"} and not settings.otel]
+    app.add_middleware(Gateway, service, direct)
     app.openapi = cache(lambda: openapi.document(_documented_operations(), routes))  # type: ignore[method-assign]
     return app

@@ -1,6 +1,6 @@
 """Receiving a request's body within the limits on size and time."""
 
-import asyncio
+import time
 import zlib
 from typing import Any
 
@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.types import Receive
 
 from tensorserve.codecs.json_document import parse_object
-from tensorserve.errors import DisconnectedError, SlowTransferError, UnreadableError
+from tensorserve.errors import DisconnectedError, UnreadableError
 from tensorserve.http.exchange import SCOPE_KEY, Exchange
 from tensorserve.kernels.errors import LimitError, excerpt
 from tensorserve.scheduling.admission import Ticket
@@ -56,32 +56,28 @@ async def receive_body(
 
     declared = int(exchange.headers.get(b"content-length", 0))
     allow(declared, declared)
-    loop = asyncio.get_running_loop()
-    start, received = loop.time(), 0
-    buffer, chunks = _aligned_buffer(declared, aligned_at), []
+    start, received = time.monotonic(), 0
+    buffer: memoryview | None = None
+    chunks = []
     while True:
-        behind = min(loop.time(), start + received / settings.min_transfer_rate)
-        try:
-            async with asyncio.timeout_at(behind + settings.transfer_timeout):
-                message = await receive()
-        except TimeoutError:
-            raise SlowTransferError(
-                "the upload stalled or was too slow "
-                "(TENSORSERVE_TRANSFER_TIMEOUT, TENSORSERVE_MIN_TRANSFER_RATE)"
-            ) from None
+        behind = min(time.monotonic(), start + received / settings.min_transfer_rate)
+        message = await ticket.transfer(receive(), behind + settings.transfer_timeout)
         if message["type"] == "http.disconnect":
             raise DisconnectedError("the client left during the upload")
         if ticket.stop_reason:
             raise ticket.stop_reason
         chunk = message.get("body", b"")
+        if 0 < len(chunk) == declared <= _SMALL_JSON_BYTES and not message.get("more_body"):
+            return memoryview(chunk)
         if declared:
+            buffer = buffer or _aligned_buffer(declared, aligned_at)
             buffer[received : received + len(chunk)] = chunk
         else:
             allow(received + len(chunk), 2 * len(chunk))
             chunks.append(chunk)
         received += len(chunk)
         if not message.get("more_body"):
-            return buffer[:received] if declared else memoryview(b"".join(chunks))
+            return buffer[:received] if buffer else memoryview(b"".join(chunks))
 
 
 def _aligned_buffer(size: int, aligned_at: int) -> memoryview:

@@ -1,6 +1,5 @@
 """What is known of one request while it is being answered."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,6 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from tensorserve.codecs.npy import Buffer
-from tensorserve.errors import SlowTransferError
 from tensorserve.models.loading import ServedModel
 from tensorserve.scheduling.admission import Ticket
 from tensorserve.service import Service
@@ -66,19 +64,17 @@ class Reply:
         if self.rest is None and size <= _SLICE_BYTES // 16:
             await send({"type": "http.response.body", "body": b"".join(self.parts)})
             return
-        settings = scope[SCOPE_KEY].service.settings
+        exchange: Exchange = scope[SCOPE_KEY]
+        settings = exchange.service.settings
+        patience = settings.transfer_timeout + _SLICE_BYTES / settings.min_transfer_rate
 
         async def write(part: Buffer) -> None:
             # Slices keep the request's memory counted until the client has really taken it.
             for start in range(0, len(part), _SLICE_BYTES):
                 body = part[start : start + _SLICE_BYTES]
-                try:
-                    async with asyncio.timeout(
-                        settings.transfer_timeout + _SLICE_BYTES / settings.min_transfer_rate
-                    ):
-                        await send({"type": "http.response.body", "body": body, "more_body": True})
-                except TimeoutError:
-                    raise SlowTransferError("the client stopped reading the response") from None
+                sending = send({"type": "http.response.body", "body": body, "more_body": True})
+                ticket = exchange.ticket
+                await (ticket.transfer(sending, time.monotonic() + patience) if ticket else sending)
 
         for part in self.parts:
             await write(part)

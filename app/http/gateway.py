@@ -5,7 +5,9 @@ import logging
 import random
 import re
 import time
+from collections.abc import Sequence
 
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensorserve.errors import DisconnectedError, UnauthorizedError
@@ -26,7 +28,9 @@ class BrokenResponseError(Exception):
 
 
 class Gateway:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
+    def __init__(self, app: ASGIApp, service: Service, direct: Sequence[Route]) -> None:
+        """A POST to one of the `direct` routes skips the framework's inner layers."""
+        self._direct = direct
         self._app, self._service = app, service
         key = service.settings.api_key
         self._key = key.get_secret_value().strip().encode() if key else None
@@ -53,7 +57,7 @@ class Gateway:
         try:
             if self._key is not None and not _PUBLIC.fullmatch(scope["path"]):
                 self._authorize(headers.get(b"authorization", b""), self._key)
-            await self._app(scope, receive, send_with_headers)
+            await self._handler(scope)(scope, receive, send_with_headers)
         except Exception as error:
             reply = failure_reply(error, exchange, scope["path"])
             if not started:
@@ -62,6 +66,13 @@ class Gateway:
                 raise BrokenResponseError(f"request {request_id} was cut short: {error}") from None
         finally:
             self._finish(exchange, scope)
+
+    def _handler(self, scope: Scope) -> ASGIApp:
+        for route in self._direct if scope["method"] == "POST" else ():
+            if match := route.path_regex.match(scope["path"]):
+                scope["path_params"] = match.groupdict()
+                return route.app
+        return self._app
 
     @staticmethod
     def _authorize(authorization: bytes, key: bytes) -> None:

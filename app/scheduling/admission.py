@@ -2,12 +2,16 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
-from tensorserve.errors import BusyError
+from tensorserve.errors import BusyError, SlowTransferError
 from tensorserve.kernels.cancellation import Cancellation
 from tensorserve.kernels.errors import LimitError, TensorserveError
 from tensorserve.settings import Settings
+
+T = TypeVar("T")
 
 
 class Admission:
@@ -44,6 +48,18 @@ class Admission:
             raise _full("long requests", "max_long_requests")
         ticket.is_long = True
 
+    def interrupt_slow_transfers(self) -> None:
+        """One sweep from time to time costs far less than a timer for every read and write."""
+        now = time.monotonic()
+        for ticket in list(self.tickets):
+            if ticket.transferring and ticket.transferring[0] < now:
+                ticket.stop(
+                    SlowTransferError(
+                        "the transfer stalled or was too slow "
+                        "(TENSORSERVE_TRANSFER_TIMEOUT, TENSORSERVE_MIN_TRANSFER_RATE)"
+                    )
+                )
+
     def release(self, ticket: "Ticket") -> None:
         self.tickets.discard(ticket)
         with self._lock:
@@ -66,6 +82,7 @@ class Ticket:
         self.queue_seconds = self.compute_seconds = 0.0
         self.cancellation = Cancellation()
         self.stop_reason: TensorserveError | None = None
+        self.transferring: tuple[float, asyncio.Task[object]] | None = None
         self._on_stop: Callable[[], object] | None = None
 
     def reserve(self, size: int) -> None:
@@ -76,6 +93,23 @@ class Ticket:
         self.cancellation.cancel()
         if self._on_stop:
             self._on_stop()
+        elif self.transferring:
+            self.transferring[1].cancel()
+            self.transferring = None
+
+    async def transfer(self, step: Awaitable[T], deadline: float) -> T:
+        """Await a read from or a write to the client, which stopping the ticket interrupts."""
+        task = asyncio.current_task()
+        assert task
+        self.transferring = deadline, task
+        try:
+            return await step
+        except asyncio.CancelledError:
+            if self.transferring or not self.stop_reason or task.uncancel():
+                raise
+            raise self.stop_reason from None
+        finally:
+            self.transferring = None
 
     async def wait_for(self, work: "asyncio.Future[object]", drop: Callable[[], object]) -> None:
         """Wait until work has ended. If the ticket is stopped, `drop` takes it out of its queue.

@@ -1,6 +1,5 @@
 """python mlserver_server.py PORT MODEL.onnx"""
 
-import asyncio
 import sys
 
 import onnxruntime as ort
@@ -30,5 +29,10 @@ settings = Settings(
     debug=False,
     gzip_enabled=False,
 )
-uvloop.install()
-asyncio.run(MLServer(settings).start([ModelSettings(name="avg_pool3d", implementation=Pool)]))
+
+
+async def main():
+    await MLServer(settings).start([ModelSettings(name="avg_pool3d", implementation=Pool)])
+
+
+uvloop.run(main())

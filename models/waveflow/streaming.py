@@ -6,8 +6,9 @@ from collections.abc import Callable, Generator
 import numpy as np
 
 from tensorserve.kernels.arrays import Array
-from tensorserve.models.waveflow.config import LAYERS, WaveFlowConfig
+from tensorserve.models.waveflow.config import LAYERS, AudioConfig, WaveFlowConfig
 from tensorserve.models.waveflow.flows import Flows
+from tensorserve.models.waveflow.frontend import mel_spectrogram
 
 _FIRST_CHUNK_FRAMES = 48
 _CHUNK_FRAMES = 256
@@ -57,7 +58,7 @@ def measure_overlap(flows: Flows, config: WaveFlowConfig) -> int:
     draw = np.random.default_rng(0)
     for frames in _PROBE_FRAMES:
         inner, margin = _columns(frames, config) * rows, _columns(frames // 6, config) * rows
-        mel = _speech_like_mel(config.data.n_mels, (inner + 2 * margin) // hop + 1, draw)[None]
+        mel = _vowel_mel(config.data, inner + 2 * margin, draw)[None]
         z = draw.standard_normal((1, inner + 2 * margin), np.float32) * np.float32(
             config.model.sigma
         )
@@ -75,9 +76,13 @@ def measure_overlap(flows: Flows, config: WaveFlowConfig) -> int:
     return math.ceil(reach * config.model.n_flows * (rows - 1) * rows / hop)
 
 
-def _speech_like_mel(bands: int, frames: int, draw: np.random.Generator) -> Array:
-    """Speech's range and tilt, with a loudness that changes at the pace of syllables."""
-    loudness = 1.5 * np.sin(np.arange(frames) * 2 * np.pi / 23)
-    tilt = np.linspace(-3, -6.5, bands)[:, None]
-    texture = draw.standard_normal((bands, frames // 8 + 1)).repeat(8, axis=1)[:, :frames]
-    return np.asarray(tilt + loudness + texture, np.float32)
+def _vowel_mel(config: AudioConfig, samples: int, draw: np.random.Generator) -> Array:
+    """A held vowel. A trained voice carries its pitch furthest, and with it any disturbance."""
+    time = np.arange(samples) / config.sample_rate
+    pitch = 200 + 40 * np.sin(2 * np.pi * 1.5 * time)
+    phase = 2 * np.pi * np.cumsum(pitch) / config.sample_rate
+    harmonics = sum(np.sin(n * phase) / (1 + (n / 3) ** 2) for n in range(1, 20))
+    vowel = harmonics + 0.01 * draw.standard_normal(samples)
+    mel, _ = mel_spectrogram(vowel.astype(np.float32), config.sample_rate, config)
+    # Speech is mostly well below its peak.
+    return mel - np.float32(1)

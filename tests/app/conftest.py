@@ -26,7 +26,8 @@ def repository(tmp_path_factory, device):
             row = Gather(table, index)  wide = Expand(one, square)  product = MatMul(wide, wide)
             noise = RandomUniformLike(product)  more = MatMul(noise, noise)
             least = ReduceMin<keepdims = 0>(more)  sign = Sign(least)  value = Mul(row, sign) }""",
-        "max_batch_size: 8 dynamic_batching { preferred_batch_size: [4] }\ninstance_group [{ count: 2 }]",
+        "max_batch_size: 8 dynamic_batching { preferred_batch_size: [4] }\n"
+        "instance_group [{ count: 2 }]",
         table=np.arange(100, dtype=np.float32) * 2,
         one=np.ones(1, np.float32),
         square=np.array([900, 900]),

@@ -130,11 +130,16 @@ def test_estimated_work_is_limited_for_each_chunk_of_a_stream():
         assert server.post(f"{SYNTHESIZE}?stream=true", **request).status_code == 200
 
 
-def test_a_failure_in_mid_stream_does_not_look_finished(tight):
-    mel = random_mel(400)
-    mel[:, 300:] = np.sign(random_mel(100) + 4.7) * np.finfo(np.float32).max
-    with pytest.raises(httpx.RemoteProtocolError, match="incomplete"):
-        tight.post(f"{SYNTHESIZE}?stream=true", content=npy(mel), headers=NPY)
+def test_a_failure_in_mid_stream_does_not_look_finished():
+    request = {"content": LONG_MEL, "headers": NPY}
+    with (
+        running_server(drain_timeout=0, threads=1) as server,
+        server.client.stream("POST", f"{SYNTHESIZE}?stream=true", **request) as response,
+    ):
+        assert response.status_code == 200
+        server.process.terminate()
+        with pytest.raises(httpx.RemoteProtocolError, match="incomplete"):
+            response.read()
 
 
 def test_threads_do_not_multiply_with_shapes(tight):

@@ -51,7 +51,7 @@ def test_every_example_in_the_openapi_document_works(server):
         assert response.status_code == 200, (path, response.text)
 
 
-@pytest.mark.parametrize("count", [3, 300])
+@pytest.mark.parametrize("count", [3, 900])
 @pytest.mark.parametrize(
     "dtype", ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
 )
@@ -72,8 +72,8 @@ def test_values_survive_the_trip_exactly(server, dtype, count):
         ('"NaN"', "float64", "NaN"),
         ("7", "int64", 7),
         ("[true, false]", "bool", [True, False]),
-        (str([2**63] * 9), "uint64", [2**63] * 9),
-        (str([1] * 9 + [0.5]), "float64", [1] * 9 + [0.5]),
+        (str([2**63] * 200), "uint64", [2**63] * 200),
+        (str([1] * 900 + [0.5]), "float64", [1] * 900 + [0.5]),
         ("[[], []]", "float64", [[], []]),
         ('{"dtype": "int8", "data": [2.0]}', "int8", [2]),
     ],
@@ -83,7 +83,7 @@ def test_bare_values_are_typed_as_numpy_types_them(server, tensor, dtype, data):
     assert (output["dtype"], output["data"]) == (dtype, data)
 
 
-@pytest.mark.parametrize("padding", ["", "1, " * 20])
+@pytest.mark.parametrize("padding", ["", "1, " * 900], ids=["short", "long"])
 @pytest.mark.parametrize(
     ("tensor", "cause"),
     [
@@ -179,7 +179,12 @@ def test_a_drawn_seed_gives_the_same_permutation_again(server):
             413,
             "MAX_JSON",
         ),
-        ("/v1/shuffle_dim", {"json": {"x": [1], "axis": 0, "a\0b": 1}}, 422, "unknown parameter"),
+        (
+            "/v1/shuffle_dim",
+            {"json": {"x": [1], "axis": 0, "a\0b": "c" * 3000}},
+            422,
+            "unknown parameter",
+        ),
         ("/v1/avg_pool3d", {"json": {}}, 422, "x is missing"),
         (
             "/v1/avg_pool3d",

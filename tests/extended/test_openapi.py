@@ -7,7 +7,10 @@ import pytest
 from tests.processes import running_server
 
 pytestmark = pytest.mark.extended
-CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+CHECKS = (
+    "not_a_server_error,status_code_conformance,"
+    "content_type_conformance,response_schema_conformance"
+)
 
 
 def test_schemathesis_finds_no_fault(tmp_path):

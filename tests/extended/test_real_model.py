@@ -28,7 +28,8 @@ async def main(url, given, result):
             inputs.append(InferInput(name, list(array.shape), "INT64"))
             inputs[-1].set_data_from_numpy(array, binary_data=binary)
         request = InferRequest("minilm", inputs, parameters={"binary_data_output": binary})
-        outputs.append((await client.infer(url, request, model_name="minilm")).outputs[0].as_numpy())
+        response = await client.infer(url, request, model_name="minilm")
+        outputs.append(response.outputs[0].as_numpy())
     np.save(result, outputs)
 
 asyncio.run(main(*sys.argv[1:]))

@@ -76,16 +76,19 @@ def test_quotas_come_from_the_container(tmp_path, files):
 LIBRARY_USE = """
 import os, sys
 os.environ["TENSORSERVE_THREADS"] = "3"
-import numpy as np, onnxruntime, psutil, tensorserve
+del os.environ["ORT_DISABLE_TELEMETRY"]
+import numpy as np, tensorserve, onnxruntime, psutil
 from tests.kernels.test_runtime import negations
 
 assert not {"fastapi", "starlette", "uvicorn"} & sys.modules.keys()
+assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 before = psutil.Process().num_threads()
 for kernel in range(2, 30):
     tensorserve.avg_pool3d(np.ones((8, 3, 64, 64), "f"), (1, kernel, 2))
 assert tensorserve.kernels.runtime.get_runtime().config.threads == 3
 assert psutil.Process().num_threads() - before <= 7 * 2
-assert onnxruntime.InferenceSession(negations(1).serialize()).run(None, {"input0": np.float32([1])})[0] == -1
+own = onnxruntime.InferenceSession(negations(1).serialize())
+assert own.run(None, {"input0": np.float32([1])})[0] == -1
 """
 
 

@@ -1,0 +1,50 @@
+# The CPU image:   docker build -t tensorserve .
+# The CUDA image:  docker build -t tensorserve:cuda --target cuda .
+
+# Any Debian-like image with Python 3.11 or later and its venv module will do.
+ARG BASE=python:3.11-slim-bookworm
+
+# hadolint ignore=DL3006
+FROM ${BASE} AS build
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_COMPILE=1
+WORKDIR /src
+COPY docker/requirements.txt ./
+RUN python3 -m venv /opt/tensorserve && /opt/tensorserve/bin/pip install -r requirements.txt
+COPY pyproject.toml README.md ./
+COPY app app
+COPY kernels kernels
+COPY models models
+RUN /opt/tensorserve/bin/pip install --no-deps .
+
+FROM build AS build-cpu
+RUN /opt/tensorserve/bin/pip uninstall -y pip setuptools
+
+FROM build AS build-cuda
+COPY docker/requirements-cuda.txt ./
+# The two wheels own the same files, so the CPU one has to go first.
+RUN /opt/tensorserve/bin/pip uninstall -y onnxruntime \
+    && /opt/tensorserve/bin/pip install -c requirements.txt -r requirements-cuda.txt
+
+# hadolint ignore=DL3006
+FROM ${BASE} AS runtime
+RUN useradd --uid 10001 --no-create-home tensorserve && install -d -o tensorserve /models
+ENV PATH=/opt/tensorserve/bin:$PATH \
+    PYTHONDONTWRITEBYTECODE=1 \
+    TENSORSERVE_HOST=0.0.0.0 \
+    TENSORSERVE_MODEL_REPOSITORY=/models \
+    TMPDIR=/dev/shm
+COPY docker/healthcheck.py /opt/healthcheck.py
+USER 10001
+VOLUME /models
+EXPOSE 8000
+HEALTHCHECK --interval=15s --timeout=5s --start-period=60s CMD ["python", "/opt/healthcheck.py"]
+ENTRYPOINT ["tensorserve"]
+
+FROM runtime AS cuda
+COPY --from=build-cuda /opt/tensorserve /opt/tensorserve
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility TENSORSERVE_DEVICE=cuda
+CMD ["serve", "--device", "cuda"]
+
+FROM runtime AS cpu
+COPY --from=build-cpu /opt/tensorserve /opt/tensorserve
+CMD ["serve"]

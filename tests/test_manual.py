@@ -1,0 +1,61 @@
+"""The manual's `python` and `bash` examples run. Commands that install or serve are marked `sh`."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tensorserve.settings import Settings
+from tests.processes import ROOT, running_server
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"```(python|bash)\n(.*?)```\n(?:\n```text\n(.*?)\n```)?", re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    (folder / "repository").mkdir()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with running_server(model_repository=folder / "repository", model_control=True) as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
+)
+def test_examples_run_and_print_what_is_shown(page, folder, server):
+    variables = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    }
+    for language, code, shown in EXAMPLE.findall(page.read_text()):
+        code = code.replace("127.0.0.1:8000", server.address).replace("uv run ", "")
+        strict_curl = 'curl() { command curl -sS --fail-with-body "$@"; }\n'
+        command = (
+            [sys.executable, "-c", code]
+            if language == "python"
+            else ["bash", "-ec", strict_curl + code]
+        )
+        result = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+        assert result.returncode == 0, code + result.stdout + result.stderr
+        assert shown in result.stdout
+
+
+def test_every_setting_is_documented():
+    page = (ROOT / "docs" / "settings.md").read_text()
+    assert set(re.findall(r"^\| `([A-Z_0-9]+)` \|", page, re.MULTILINE)) == set(
+        map(str.upper, Settings.model_fields)
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
