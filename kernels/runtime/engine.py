@@ -12,9 +12,9 @@ import numpy as np
 import onnxruntime as ort
 from cachetools import LRUCache, cached
 
-from tensorserve.kernels.arrays import Array, Shape, contiguous
+from tensorserve.kernels.arrays import FLOAT32, Array, Shape, contiguous
 from tensorserve.kernels.runtime.config import RuntimeConfig
-from tensorserve.kernels.runtime.graph import Graph, Program
+from tensorserve.kernels.runtime.graph import Graph, Program, Value
 from tensorserve.kernels.runtime.providers import choose_device, open_session
 from tensorserve.kernels.runtime.quota import memory_quota
 from tensorserve.kernels.runtime.workers import SHORT_JOB_THREADS, Workers
@@ -172,8 +172,8 @@ class Runtime:
     def _open_program(self, program: Program, options: ort.SessionOptions) -> ort.InferenceSession:
         # Lowered graphs are already in their final form.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        # CUDA's matrix product is for floats only.
-        integers = any(program.dtypes[name].kind != "f" for name in program.inputs[:1])
+        # CUDA's matrix product is for floats only, and a kernel's first input is its data.
+        integers = program.dtypes.get(Value("input0"), FLOAT32).kind != "f"
         device = "cpu" if integers else self.device.name
         return open_session(program.serialize(), options, device, self.config)
 

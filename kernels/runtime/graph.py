@@ -1,6 +1,6 @@
 """Building ONNX graphs whose sessions serve every shape.
 
-Sizes, indices and weights are fed at run time and never stored in a graph. Graphs of the same
+Sizes, indices and weights are fed at run time, not stored in a graph. Graphs of the same
 structure therefore share one session, and a new shape costs a plan but no session.
 """
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NewType
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from tensorserve.kernels.arrays import Array, DType, contiguous
 
@@ -40,6 +40,7 @@ class Program:
     inputs: tuple[Value, ...]
     outputs: list[Value]
     constants: dict[Value, Array]
+    stored: dict[Value, Array]
 
     def serialize(self) -> bytes:
         nodes = [
@@ -57,8 +58,9 @@ class Program:
             for name, dtype in self.dtypes.items()
         ]
         outputs = [helper.make_empty_tensor_value_info(name) for name in self.outputs]
+        stored = [numpy_helper.from_array(array, name) for name, array in self.stored.items()]
         model = helper.make_model(
-            helper.make_graph(nodes, "tensorserve", inputs, outputs),
+            helper.make_graph(nodes, "tensorserve", inputs, outputs, stored),
             opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(_CONTRIB_DOMAIN, 1)],
             ir_version=IR_VERSION,
         )
@@ -68,7 +70,9 @@ class Program:
 class Graph:
     """Records nodes as plain tuples; the ONNX form is made only when no session exists for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, store_constants: bool = False) -> None:
+        """Storing constants saves feeding them, and suits a few small ones that rarely vary."""
+        self._stored: dict[Value, Array] | None = {} if store_constants else None
         self._nodes: list[Node] = []
         self._dtypes: dict[Value, DType] = {}
         self._inputs: list[Value] = []
@@ -83,9 +87,12 @@ class Graph:
         return value
 
     def constant(self, data: ArrayLike, dtype: DTypeLike = np.int64) -> Value:
-        value = Value(f"constant{len(self._constants)}")
-        self._constants[value] = array = contiguous(np.asarray(data, dtype))
-        self._dtypes[value] = array.dtype
+        array = contiguous(np.asarray(data, dtype))
+        value = Value(f"constant{len(self._stored or self._constants)}")
+        if self._stored is None:
+            self._constants[value], self._dtypes[value] = array, array.dtype
+        else:
+            self._stored[value] = array
         return value
 
     def op(self, operator: str, *inputs: Value, **attributes: Any) -> Value:
@@ -118,7 +125,10 @@ class Graph:
     def finish(self, *outputs: Value) -> Program:
         nodes = tuple(self._nodes)
         dtypes = [(name, dtype.char) for name, dtype in self._dtypes.items()]
-        structure = repr(([tuple(node) for node in nodes], dtypes, outputs))
+        stored = self._stored or {}
+        values = [(array.dtype.char, array.tolist()) for array in stored.values()]
+        structure = repr(([tuple(node) for node in nodes], dtypes, outputs, values))
+        inputs = tuple(self._inputs)
         return Program(
-            structure, nodes, self._dtypes, tuple(self._inputs), list(outputs), self._constants
+            structure, nodes, self._dtypes, inputs, list(outputs), self._constants, stored
         )

@@ -142,7 +142,7 @@ def inverse_program(layer: Layer, phase: int) -> Program:
 
     The last layer recovers the next row of the signal, for the first layer to read.
     """
-    graph = Graph()
+    graph = Graph(store_constants=True)
     features = layer.convolution.features(graph, _padded(graph, layer))
     halves, carries = layer.convolution.combine_cached(graph, features, phase)
     outputs = _gated_outputs(graph, layer, halves, rows=1)
@@ -158,7 +158,7 @@ def inverse_program(layer: Layer, phase: int) -> Program:
 @cache
 def forward_program(layer: Layer, rows: int) -> Program:
     """All rows at once. The last layer gives the transformed rows and the sum of the log-scales."""
-    graph = Graph()
+    graph = Graph(store_constants=True)
     convolution = layer.convolution
     features = convolution.features(graph, _padded(graph, layer))
     window = []
