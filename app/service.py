@@ -11,7 +11,7 @@ from tensorserve.models.loading import ServedModel
 from tensorserve.models.repository import BUILT_IN, Repository
 from tensorserve.scheduling.admission import Admission
 from tensorserve.scheduling.batching import Batcher
-from tensorserve.scheduling.lanes import LONG_WORK, Lane
+from tensorserve.scheduling.lanes import LONG_WORK, SHORT_WORK, Lane
 from tensorserve.settings import Settings
 
 logger = logging.getLogger("tensorserve")
@@ -30,6 +30,7 @@ class Service:
         self.admission = Admission(settings)
         self.metrics = Metrics()
         self.short_lane = Lane("short", max(2, settings.threads))
+        self.medium_lane = Lane("medium", max(2, settings.threads // 2))
         self.long_lane = Lane("long", max(2, settings.threads // 4))
         self.batcher = Batcher(self.lane_for)
         self.loaded = asyncio.Event()
@@ -41,7 +42,9 @@ class Service:
         return self.loaded.is_set() and not self.draining and self.repository.healthy
 
     def lane_for(self, work: float) -> Lane:
-        return self.long_lane if work >= LONG_WORK else self.short_lane
+        if work < SHORT_WORK:
+            return self.short_lane
+        return self.medium_lane if work < LONG_WORK else self.long_lane
 
     async def model(self, name: str, version: str | None = None) -> ServedModel:
         """A request that arrives during the start waits for the models to load."""

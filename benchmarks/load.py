@@ -42,7 +42,7 @@ def swarm(server, users: int, wait_time=None) -> Iterator[Environment]:
     environment = Environment(user_classes=[user], host=server.url, stop_timeout=60)
     runner = environment.create_local_runner()
     outcomes.clear()
-    runner.start(users, spawn_rate=300)
+    runner.start(users, spawn_rate=100)
     try:
         yield environment
     finally:
@@ -82,7 +82,7 @@ def overload() -> str:
         # Users whose requests are queued send nothing, so the pace is set for the others.
         pace = locust.constant_throughput(5 * peak / (OVERLOAD_USERS - 128))
         with swarm(server, OVERLOAD_USERS, pace):
-            useful, offered = rates(20, settle=6)
+            useful, offered = rates(20, settle=8)
     require_only("right", "503")
     header = [
         "Peak (a second)",

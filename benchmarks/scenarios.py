@@ -155,16 +155,14 @@ def batching() -> str:
 
 
 def ray_overhead() -> str:
-    with running_server() as server:
-        rows = [["`tensorserve serve`", *serving.measure(server, "/v2")]]
     port = free_port()
-    with launched(
-        [sys.executable, "-m", "tests.ray_cluster", str(port), "2"],
-        port,
-        "/v2/health/ready",
-        cwd=ROOT,
-    ) as server:
-        rows.append(["Ray Serve, two replicas", *serving.measure(server, "/v2")])
+    command = [sys.executable, "-m", "tests.ray_cluster", str(port), "2"]
+    # One after the other, since an idle Ray cluster still takes processor time.
+    with running_server() as server:
+        rates = serving.compare({"`tensorserve serve`": (server, "/v2")})
+    with launched(command, port, "/v2/health/ready", cwd=ROOT) as server:
+        rates |= serving.compare({"Ray Serve, two replicas": (server, "/v2")})
+    rows = [[name, *each] for name, each in rates.items()]
     return table(["Requests a second", *map(" ".join, serving.CASES)], rows)
 
 

@@ -19,7 +19,7 @@ from tensorserve.kernels.errors import InvalidValueError, LimitError
 from tensorserve.kernels.operation import BRIEF_WORK, AudioStream, Job, Operation, Results
 from tensorserve.models.audio import pcm16, wav_header
 from tensorserve.models.loading import ServedModel
-from tensorserve.scheduling.lanes import LONG_WORK, Lane, run_as_request
+from tensorserve.scheduling.lanes import LONG_WORK, SHORT_WORK, Lane, run_as_request
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ class Inference(ABC):
             )
         else:
             outcome = await self._run_in(
-                self.service.short_lane, partial(self._begin, body, encoding, LONG_WORK)
+                self.service.short_lane, partial(self._begin, body, encoding, SHORT_WORK)
             )
         if isinstance(outcome, Reply):
             return outcome

@@ -12,8 +12,10 @@ from tensorserve.scheduling.admission import Ticket
 
 T = TypeVar("T")
 
+SHORT_WORK = 1e9
+"""About a hundredth of a second."""
 LONG_WORK = 1e10
-"""About a tenth of a second. Longer jobs have their own lane, so short ones never wait."""
+"""Jobs below, between and above these have separate lanes, so none waits for a far longer one."""
 
 
 def run_as_request(function: Callable[[], T], cancellation: Cancellation) -> T:

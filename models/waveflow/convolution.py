@@ -42,7 +42,7 @@ class Convolution(ABC):
 
     @abstractmethod
     def combine(self, graph: Graph, window: list[Value]) -> list[Value]:
-        """Both halves, from the features under each row of the kernel."""
+        """Both halves as (positions, channels), from the features under the kernel's rows."""
 
     def phase(self, row: int) -> int:
         """Rows of the same phase share a graph."""
@@ -54,13 +54,6 @@ class Convolution(ABC):
         """Both halves for one row, from what `RowCache` feeds, and the carries that it keeps."""
         past = [graph.input(name=f"past{back}") for back in range(self.kernel[0] - 1, 0, -1)]
         return self.combine(graph, [*past, own]), []
-
-    def to_own_order(self, graph: Graph, columns: Value) -> Value:
-        """Put columns in the order in which `combine` gives them."""
-        return columns
-
-    def to_plain_order(self, graph: Graph, positions: Value, rows: int, channels: int) -> Value:
-        return positions
 
 
 class Direct(Convolution):
@@ -130,8 +123,7 @@ class Winograd(Convolution):
         # The last groups may overhang the tile; what they compute there is never read.
         return {
             "taps": np.minimum(taps, columns + 2 * step - 1),
-            "own_order": np.minimum(taps[:OUTPUTS], columns - 1).ravel(),
-            "plain_order": place * len(starts) + np.searchsorted(starts, column - place * step),
+            "column_order": place * len(starts) + np.searchsorted(starts, column - place * step),
         }
 
     def features(self, graph: Graph, padded: Value) -> Value:
@@ -176,26 +168,19 @@ class Winograd(Convolution):
         carries, shared = each("Sub", plus, minus), each("Add", plus, minus)
         return self._outputs(graph, each("Add", shared, times("top", "Sub", top, own))), carries
 
-    def to_own_order(self, graph: Graph, columns: Value) -> Value:
-        return graph.op("Gather", columns, graph.input(np.int64, "own_order"), axis=1)
-
-    def to_plain_order(self, graph: Graph, positions: Value, rows: int, channels: int) -> Value:
-        columns = graph.reshape(positions, rows, -1, channels)
-        ordered = graph.op("Gather", columns, graph.input(np.int64, "plain_order"), axis=1)
-        return graph.op("Flatten", ordered, axis=2)
-
     def _split(self, graph: Graph, features: Value) -> Value:
         return graph.reshape(features, 0, 0, -1, self.channels)
 
     def _outputs(self, graph: Graph, products: list[Value]) -> list[Value]:
-        transform = graph.constant(_OUT, np.float32)
-        merged, positions = graph.constant([0, 0, -1]), graph.constant([-1, self.channels])
-        return [
-            graph.op(
-                "Reshape", graph.op("MatMul", transform, graph.op("Reshape", x, merged)), positions
+        transform, order = graph.constant(_OUT, np.float32), graph.input(np.int64, "column_order")
+        halves = []
+        for product in products:
+            by_place = graph.op("MatMul", transform, graph.reshape(product, 0, 0, -1))
+            columns = graph.op(
+                "Gather", graph.reshape(by_place, 0, -1, self.channels), order, axis=1
             )
-            for x in products
-        ]
+            halves.append(graph.op("Flatten", columns, axis=2))
+        return halves
 
 
 class RowCache:

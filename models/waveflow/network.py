@@ -120,13 +120,12 @@ def _gated_outputs(graph: Graph, layer: Layer, halves: list[Value], rows: int) -
     def feed(name: str) -> Value:
         return graph.input(name=name)
 
-    convolution = layer.convolution
-    condition = graph.op("Flatten", convolution.to_own_order(graph, feed("condition")), axis=2)
+    condition = graph.op("Flatten", feed("condition"), axis=2)
     content, gate = (
         graph.op(activation, graph.op("Gemm", condition, feed(f"{half}.condition"), convolved))
         for activation, half, convolved in zip(("Tanh", "Sigmoid"), HALVES, halves, strict=True)
     )
-    gated = convolution.to_plain_order(graph, graph.op("Mul", content, gate), rows, layer.channels)
+    gated = graph.op("Mul", content, gate)
     affine = graph.op("Gemm", gated, feed("head"), feed("affine"))
     if layer.depth == LAYERS - 1:
         by_row = graph.reshape(affine, rows, -1, 2)

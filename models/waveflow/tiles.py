@@ -54,15 +54,19 @@ class Tiling:
         last = self._layers[-1]
         # A tile reads only its next neighbours, so each must be as wide as the widest padding.
         narrowest = max(*last.padding, _MIN_ELEMENTS // (last.channels * rows), 1)
-        # At multiples of this, no Winograd group overhangs a tile.
+        # At multiples of this width, no Winograd group overhangs a tile.
         unit = OUTPUTS * last.convolution.dilation[1]
+        preferred = max(unit, _TILE_ELEMENTS // (last.channels * rows))
         shares = -(-self._runtime.workers.threads // batch)
-        units = min(_TILE_ELEMENTS // (last.channels * rows * unit), columns // (2 * shares * unit))
-        width = max(1, units, -(-narrowest // unit)) * unit
-        if columns < (shares + 1) * width:
-            return even_slices(columns, min(shares, columns // narrowest))
-        edges = [*range(0, columns - narrowest + 1, width), columns]
-        return [slice(*pair) for pair in itertools.pairwise(edges)]
+        count = min(shares * max(1, round(columns / (shares * preferred))), columns // narrowest)
+        # With one tile a thread, equal widths matter more than the overhang.
+        grain = unit if count > shares else unit // 4 if columns >= shares * unit else OUTPUTS
+        edges = [0]
+        for part in even_slices(columns, count)[1:]:
+            edge = round(part.start / grain) * grain
+            if min(edge - edges[-1], columns - edge) >= narrowest:
+                edges.append(edge)
+        return [slice(*pair) for pair in itertools.pairwise([*edges, columns])]
 
     def zero(self, layer: Layer, tile: ColumnTile) -> DeviceTensor:
         return self._feeds[layer.depth, tile.width]["zero"]
