@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorserve.kernels.arrays import Array, DType, Shape, contiguous
+from tensorserve.kernels.arrays import FLOAT64, Array, DType, Shape, contiguous
 from tensorserve.kernels.contraction.layout import Factor, among, without
 from tensorserve.kernels.contraction.plan import Step
 from tensorserve.kernels.runtime import Graph, Program, Runtime
@@ -42,6 +42,10 @@ def _program(kind: str, transposed: tuple[bool, bool], types: Types) -> Program:
         value = graph.op("FusedMatMul", left, right, **flags)
     else:
         value = graph.op("MatMul" if kind == "matmul" else "Mul", left, right)
+    if kind == "mul_sum_wide":
+        terms = graph.op("Flatten", graph.cast(value, types.compute, FLOAT64), axis=-1)
+        total = graph.op("ReduceSum", terms, graph.constant([1]))
+        return graph.finish(graph.cast(total, FLOAT64, types.result))
     if kind in ("mul_sum_first", "mul_sum_last"):
         ones = graph.input(types.compute)
         if kind == "mul_sum_first":
@@ -149,6 +153,7 @@ class TiledStep:
         product_shape = {
             "mul_sum_first": (1, extent(self.natural)),
             "mul_sum_last": (extent(self.natural), 1),
+            "mul_sum_wide": (extent(self.natural), 1),
         }.get(self.step.layout.kind) or tuple(map(extent, self.step.layout.product))
         target = (slice(partial_sum, partial_sum + 1), *index(self.natural))
         sources = tuple(map(index, self.arranged))

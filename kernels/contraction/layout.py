@@ -12,6 +12,9 @@ from typing import NamedTuple
 from tensorserve.kernels import costs
 from tensorserve.kernels.arrays import DType
 
+LONG_SUM = 2**16
+"""With more terms than this, a running float32 sum can drift by over one part in 10,000."""
+
 
 class Factor(NamedTuple):
     operand: int
@@ -24,7 +27,8 @@ class Factor(NamedTuple):
 
 class Layout(NamedTuple):
     kind: str
-    """`matmul`, or a broadcast product: `mul`, `mul_sum_first` or `mul_sum_last`."""
+    """`matmul`, or a broadcast product: `mul`, `mul_sum_first`, `mul_sum_last`, or
+    `mul_sum_wide`, which sums the last axis in float64."""
     left: Factor
     right: Factor
     product: tuple[str, ...]
@@ -63,7 +67,17 @@ class Pair:
         return self._known_sizes[labels]
 
     def best(self) -> Layout:
+        if self._is_long_dot():
+            large, small = self.terms[self.large], self.terms[1 - self.large]
+            return self._broadcast(among(large + without(small, large), self.kept), "mul_sum_wide")
         return min(dict.fromkeys(self.candidates()), key=self.nanoseconds)
+
+    def _is_long_dot(self) -> bool:
+        """Whether MatMul would use a vector kernel, which keeps only a few running sums."""
+        if self.dtype.kind != "f" or self.size(self.summed) <= LONG_SUM:
+            return False
+        both_have_own = without(*self.terms) and without(*self.terms[::-1])
+        return self.terms[self.large][-1] in self.summed and not both_have_own
 
     def plain(self) -> Layout:
         """One batched matrix product, whatever it takes to transpose."""
@@ -118,6 +132,8 @@ class Pair:
         time += outputs * inner * (costs.pass_time(self.dtype) + costs.INNER_LOOP / self.size(last))
         if layout.kind == "mul_sum_last":
             time += costs.matmul_time(1, outputs, inner, 1, self.dtype)
+        elif layout.kind == "mul_sum_wide":
+            time += 1.3 * outputs * inner
         elif layout.kind == "mul_sum_first":
             time += costs.matmul_time(1, 1, inner, outputs, self.dtype)
         return time

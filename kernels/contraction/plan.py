@@ -7,7 +7,7 @@ from typing import NamedTuple
 from opt_einsum import paths
 
 from tensorserve.kernels.arrays import DType
-from tensorserve.kernels.contraction.layout import Layout, Pair, among, without
+from tensorserve.kernels.contraction.layout import LONG_SUM, Layout, Pair, among, without
 
 _EXHAUSTIVE_OPERANDS = 4
 _SEARCH_OPERANDS = 8
@@ -69,6 +69,8 @@ def plan_steps(
         needed = output + "".join(term for other, term in live.items() if other != slot)
         while runs := "".join(" " if label in needed else label for label in live[slot]).split():
             longest = max(runs, key=lambda run: math.prod(sizes[label] for label in run))
+            while len(longest) > 1 and math.prod(sizes[label] for label in longest) > LONG_SUM:
+                longest = longest[1:]
             slot = contract(slot, ONES, longest)
         return slot
 

@@ -13,6 +13,9 @@ from tensorserve.kernels.pooling.axis_sums import BAND, BLOCKS, SHIFTS, AxisSum,
 from tensorserve.kernels.pooling.geometry import Axis
 from tensorserve.kernels.runtime import Graph, Program, Value
 
+_MAX_TERMS = 1024
+"""In one running sum. Longer ones drift, so larger windows are summed an axis at a time."""
+
 
 class Volume(NamedTuple):
     """A stack of volumes to pool in one run."""
@@ -47,8 +50,8 @@ def lines_to_sum(volume: Volume, leading: int = 3) -> list[Lines]:
     sizes = [axis.length for axis in volume.axes]
     pending = dict(enumerate(volume.axes[:leading]))
     for index in range(leading - 1):
-        if pending[index].is_whole and pending[index + 1].is_whole:
-            size = sizes[index] * sizes[index + 1]
+        size = sizes[index] * sizes[index + 1]
+        if pending[index].is_whole and pending[index + 1].is_whole and size <= _MAX_TERMS:
             del pending[index]
             pending[index + 1] = Axis(size, size, 1, 0, 1, 0, size)
             sizes[index], sizes[index + 1] = 1, size
@@ -67,6 +70,8 @@ def native_time(volume: Volume, rank: int) -> float:
     if volume.sum_dtype != FLOAT32 or volume.divisor is not None:
         return math.inf
     if any(max(axis.before, axis.after) >= axis.kernel for axis in axes):
+        return math.inf
+    if math.prod(axis.kernel for axis in axes) > _MAX_TERMS:
         return math.inf
     width = axes[-1]
     rows = volume.planes * math.prod(axis.windows for axis in volume.axes[:-1])

@@ -126,6 +126,24 @@ def test_rearranging_gives_a_view(equation):
     assert np.shares_memory(einsum(equation, x), x)
 
 
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("i->", [(3_000_017,)]),
+        ("ij->", [(2000, 1500)]),
+        ("ij->i", [(3, 1_000_003)]),
+        ("ij,ij->", [(2000, 1500)] * 2),
+        ("bi,i->b", [(2, 900_001), (900_001,)]),
+        ("i,i", [(70_000,)] * 2),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_long_sums_do_not_drift(equation, shapes, dtype):
+    operands = [np.full(shape, 0.1, dtype) for shape in shapes]
+    expected = np.einsum(equation, *(x.astype(np.float64) for x in operands))
+    np.testing.assert_allclose(einsum(equation, *operands), expected, rtol=3e-5)
+
+
 def test_nan_stays_in_its_row():
     left, right = operand((300, 200), "f4"), operand((200, 100), "f4")
     left[7, 3] = np.nan

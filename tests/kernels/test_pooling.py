@@ -94,6 +94,13 @@ def test_one_bad_value_stays_in_its_windows(dtype, spoiler, kernel, stride):
     assert_pooled(avg_pool3d(x, **parameters), references.avg_pool3d(x, **parameters), x.dtype)
 
 
+@pytest.mark.parametrize("kernel", [(200, 200, 200), (1, 255, 255), (32, 32, 32), (90, 91, 92)])
+@pytest.mark.parametrize("spare", [0, 1])
+def test_large_windows_do_not_drift(kernel, spare):
+    x = np.full((1, *np.add(kernel, spare)), 0.1, np.float32)
+    np.testing.assert_allclose(avg_pool3d(x, kernel), 0.1, rtol=1e-5)
+
+
 def test_float16_is_summed_in_float32():
     assert avg_pool3d(np.full((1, 4, 4, 4), 60000, np.float16), 4).item() == 60000
 
