@@ -140,17 +140,13 @@ def batching() -> str:
         configs = {"plain": "max_batch_size: 0", "batched": "max_batch_size: 32"}
         for name, config in configs.items():
             write_minilm(Path(folder, name), config)
+        rates = dict.fromkeys(itertools.product((1, 32), configs), 0.0)
         with running_server(model_repository=folder) as server:
-            rows = [
-                [
-                    config,
-                    *(
-                        requests_per_second(f"{server.url}/v2/models/{name}/infer", request, n, 4)
-                        for n in (1, 32)
-                    ),
-                ]
-                for name, config in configs.items()
-            ]
+            for clients, name in [*rates] * serving.ROUNDS:
+                url = f"{server.url}/v2/models/{name}/infer"
+                rate = requests_per_second(url, request, clients, seconds=2)
+                rates[clients, name] = max(rates[clients, name], rate)
+    rows = [[config, rates[1, name], rates[32, name]] for name, config in configs.items()]
     return table(["all-MiniLM-L6-v2, 8 tokens: requests a second", "1 client", "32 clients"], rows)
 
 
