@@ -3,6 +3,7 @@
 import os
 import time
 from collections import Counter as Tally
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
@@ -48,7 +49,7 @@ class Metrics:
         )
         self._queue = cache(histogram("queue_seconds", "Time waiting to run.", _SECONDS).labels)
         self._compute = cache(histogram("compute_seconds", "Time running.", _SECONDS).labels)
-        self.batch_size = cache(
+        self._batch_size = cache(
             histogram("batch_size", "Rows in a batch.", (1, 2, 4, 8, 16, 32, 64, 128)).labels
         )
         self._in_flight = gauge("requests_in_flight", "Requests accepted and not yet answered.")
@@ -62,7 +63,7 @@ class Metrics:
             "misses": counter("session_cache_misses", "Sessions built."),
         }
         self._cache_reported: Tally[str] = Tally()
-        self.totals: dict[tuple[str, str], Tally[str]] = {}
+        self.totals: dict[tuple[str, str], Tally[str]] = defaultdict(Tally)
         """This worker's figures for each model and version, for Triton's statistics routes."""
 
     def count_request(self, model: str, status: int, reason: str | None) -> None:
@@ -80,9 +81,7 @@ class Metrics:
         compute: float,
         rows: int,
     ) -> None:
-        totals = self.totals.get((model, version)) or self.totals.setdefault(
-            (model, version), Tally()
-        )
+        totals = self.totals[model, version]
         outcome = "fail" if failed else "success"
         totals[outcome] += 1
         totals[f"{outcome}_ns"] += int(seconds * 1e9)
@@ -95,8 +94,8 @@ class Metrics:
             self._compute(model).observe(compute)
 
     def count_batch(self, model: str, version: str, rows: int, requests: int) -> None:
-        self.batch_size(model).observe(rows)
-        self.totals.setdefault((model, version), Tally())["shared_runs"] += requests - 1
+        self._batch_size(model).observe(rows)
+        self.totals[model, version]["shared_runs"] += requests - 1
 
     def sample(self, requests: int, reserved_bytes: int) -> None:
         """Record the figures that are read from time to time instead of on every request."""

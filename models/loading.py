@@ -35,13 +35,17 @@ class ForeignModelError(ModelError):
 
 @dataclass(frozen=True)
 class ServedModel:
-    """One version of a model. Its first operation is the default."""
+    """One version of a model."""
 
     name: str
     version: str
     platform: str
     operations: Mapping[str, Operation[Any]]
     max_batch_size: int = 0
+
+    @property
+    def default_operation(self) -> Operation[Any]:
+        return next(iter(self.operations.values()))
 
 
 @inference_mode()

@@ -25,10 +25,6 @@ _WORK_RANGE = 2 * BRIEF_WORK, 1e12
 never high enough to be refused."""
 
 
-class NoParameters(Parameters):
-    pass
-
-
 class OnnxModel:
     def __init__(self, path: Path, max_batch_size: int) -> None:
         self._session = session = OnnxSession(path)
@@ -45,7 +41,7 @@ class OnnxModel:
         self.operation = Operation(
             "infer",
             "Run the model",
-            NoParameters,
+            Parameters,
             tuple(session.inputs.values()),
             tuple(session.outputs.values()),
             self._plan,
@@ -54,7 +50,7 @@ class OnnxModel:
         with suppress(InvalidValueError):
             self._run(session.sample_inputs())
 
-    def _plan(self, tensors: Tensors, parameters: NoParameters) -> Job:
+    def _plan(self, tensors: Tensors, parameters: Parameters) -> Job:
         for name, array in tensors.items():
             self._session.check(name, array)
         seconds, given, made = self._last_run

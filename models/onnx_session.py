@@ -24,7 +24,7 @@ def _plain_reason(error: Exception, folder: Path) -> str:
     return _SOURCE_LOCATION.sub("", text)[:600]
 
 
-def _spec(argument: Any, required: bool = True) -> TensorSpec:
+def _spec(argument: Any) -> TensorSpec:
     element = re.fullmatch(r"tensor\((\w+)\)", argument.type)
     dtype: DType | None = None
     if element:
@@ -32,7 +32,7 @@ def _spec(argument: Any, required: bool = True) -> TensorSpec:
     if dtype is None or dtype.char not in "?bBhHiIlLqQefdO":
         raise ModelError(f"{argument.name} has the type {argument.type}, which the protocol lacks")
     shape = tuple(size if isinstance(size, int) else -1 for size in argument.shape)
-    return TensorSpec(argument.name, "", dtype, shape, required)
+    return TensorSpec(argument.name, "", dtype, shape)
 
 
 class OnnxSession:

@@ -10,7 +10,6 @@ from tensorserve.kernels.errors import InvalidValueError, ModelError, NotFoundEr
 from tensorserve.kernels.pooling import AVG_POOL3D
 from tensorserve.kernels.runtime import get_runtime
 from tensorserve.kernels.shuffle import SHUFFLE_DIM
-from tensorserve.models import layout
 from tensorserve.models.loading import ForeignModelError, ServedModel, load_versions
 from tensorserve.models.waveflow.model import BUNDLED_VOICE
 
@@ -31,7 +30,7 @@ class Entry(NamedTuple):
 
 
 def holds_onnx_models(root: Path | None) -> bool:
-    return root is not None and any(root.glob(f"*/*/*{Path(layout.GRAPH).suffix}"))
+    return root is not None and any(root.glob("*/*/*.onnx"))
 
 
 class Repository:

@@ -46,7 +46,7 @@ async def metrics(request: Request) -> Reply:
 def _documented_operations() -> Iterator[tuple[str, str, Operation[Any]]]:
     """Nothing here comes from the repository, since the document needs no API key."""
     for name, model in BUILT_IN.items():
-        yield f"/v1/{name}", name, model.operations[name]
+        yield f"/v1/{name}", name, model.default_operation
     for task, operation in WaveFlow.load().operations.items():
         yield f"/v1/models/{{name}}/{task}", VOICE, operation
     yield "/v1/models/{name}/decode", "gru", step_model.DECODE

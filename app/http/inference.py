@@ -37,6 +37,12 @@ class Decoded(NamedTuple):
     parameters: dict[str, Any]
 
 
+def _with_seed(reply: Reply, job: Job) -> Reply:
+    if "seed" in job.facts:
+        reply.headers["tensorserve-seed"] = job.facts["seed"]
+    return reply
+
+
 class Inference(ABC):
     """One request. Subclasses say how its bytes are read and written."""
 
@@ -129,8 +135,10 @@ class Inference(ABC):
         return self._finish(job)
 
     def _work(self, job: Job) -> float:
-        per_byte = _WORK_PER_JSON_BYTE if self.json_reply else _WORK_PER_BINARY_BYTE
-        return job.cost.work + job.cost.result_bytes * per_byte
+        return job.cost.work + self._writing_work(job.cost.result_bytes)
+
+    def _writing_work(self, result_bytes: int) -> int:
+        return result_bytes * (_WORK_PER_JSON_BYTE if self.json_reply else _WORK_PER_BINARY_BYTE)
 
     def _compute(self, function: Callable[[], T]) -> T:
         if time.monotonic() - self._clock_start > self.timeout:
@@ -154,10 +162,7 @@ class Inference(ABC):
                 "max_result_bytes",
                 self.settings.max_result_bytes,
             )
-        reply = self.encode(job, results)
-        if "seed" in job.facts:
-            reply.headers["tensorserve-seed"] = job.facts["seed"]
-        return reply
+        return _with_seed(self.encode(job, results), job)
 
     def _deadline_error(self) -> DeadlineError:
         return DeadlineError(
@@ -195,7 +200,7 @@ class Inference(ABC):
         with self._watched():
             results = await self.service.batcher.run(id(self.model), job, self.ticket, report)
         size = sum(array.nbytes for array in results.values())
-        if size * (_WORK_PER_JSON_BYTE if self.json_reply else _WORK_PER_BINARY_BYTE) < BRIEF_WORK:
+        if self._writing_work(size) < BRIEF_WORK:
             return self._write(job, results)
         return await self._run_in(self.service.short_lane, partial(self._write, job, results))
 
@@ -215,5 +220,4 @@ class Inference(ABC):
         header = wav_header(stream.samples, job.facts["sample_rate"])
         # The first chunk is made before the status is sent, so most failures are proper errors.
         first = await self._run_in(self.service.long_lane, next_chunk)
-        headers = {"tensorserve-seed": job.facts["seed"]} if "seed" in job.facts else {}
-        return Reply([header, first], "audio/wav", headers, rest=chunks(len(first)))
+        return _with_seed(Reply([header, first], "audio/wav", rest=chunks(len(first))), job)

@@ -20,7 +20,7 @@ from tensorserve.models.repository import BUILT_IN
 
 
 async def run_built_in(model: ServedModel, request: Request) -> Reply:
-    return await V1Inference(request, model, model.operations[model.name]).answer()
+    return await V1Inference(request, model, model.default_operation).answer()
 
 
 async def run_task(request: Request) -> Reply:

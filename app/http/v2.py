@@ -1,7 +1,6 @@
 """The routes of the Open Inference Protocol, with Triton's extensions."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.metadata import version
@@ -84,7 +83,7 @@ def _signature(model: ServedModel) -> tuple[list[dict[str, Any]], list[dict[str,
         dtype = spec.dtype if spec.dtype is not None and not spec.any_float else FLOAT32
         return {"name": spec.name, "datatype": DATATYPES[dtype], "shape": list(spec.shape)}
 
-    operation = next(iter(model.operations.values()))
+    operation = model.default_operation
     reported = [{"name": name, "datatype": "INT64", "shape": [1]} for name in operation.reports]
     return list(map(describe, operation.named_inputs.values())), [
         *map(describe, operation.outputs),
@@ -109,7 +108,7 @@ async def model_metadata(request: Request) -> Reply:
 
 async def model_config(request: Request) -> Reply:
     model = await _model(request)
-    specs = next(iter(model.operations.values())).named_inputs
+    specs = model.default_operation.named_inputs
     inputs, outputs = (
         [
             {
@@ -141,7 +140,7 @@ async def statistics(request: Request) -> Reply:
         for number in entry.versions:
             if path.get("name", name) != name or path.get("version", number) != number:
                 continue
-            totals = service.metrics.totals.get((name, number), Counter())
+            totals = service.metrics.totals[name, number]
             counted_as = {
                 "success": "success",
                 "fail": "fail",

@@ -110,15 +110,13 @@ class V2Inference(Inference):
         return Decoded(operation, tensors, parameters)
 
     def _takes_strings(self) -> bool:
-        inputs = next(iter(self.model.operations.values())).named_inputs
+        inputs = self.model.default_operation.named_inputs
         return any(spec.dtype is not None and spec.dtype.hasobject for spec in inputs.values())
 
     def _raw_request(self, size: int) -> dict[str, Any]:
         """The request that a body of one input's bytes, with no JSON, stands for."""
         specs = [
-            spec
-            for spec in next(iter(self.model.operations.values())).named_inputs.values()
-            if spec.required
+            spec for spec in self.model.default_operation.named_inputs.values() if spec.required
         ]
         spec = specs[0] if len(specs) == 1 else None
         shape = list(spec.shape) if spec else []
@@ -159,7 +157,7 @@ class V2Inference(Inference):
         operations = self.model.operations
         task = parameters.pop("task", None) if len(operations) > 1 else None
         if task is None:
-            return next(iter(operations.values()))
+            return self.model.default_operation
         if not isinstance(task, str) or task not in operations:
             raise InvalidValueError(f"task must be one of: {', '.join(operations)}", "task")
         return operations[task]

@@ -78,8 +78,7 @@ class Runtime:
 
     def run(self, program: Program, *inputs: Array, threaded: bool = False) -> list[Array]:
         """`threaded` lets ONNX Runtime share the run out, for work too short to tile."""
-        feeds = dict(zip(program.inputs, map(contiguous, inputs), strict=True))
-        feeds.update(program.constants)
+        feeds = program.feeds(inputs)
         session = self._threaded_session(program) if threaded else self._session(program)[0]
         outputs: list[Array] = session.run(program.outputs, feeds)
         return outputs
@@ -95,8 +94,7 @@ class Runtime:
         session = self._session(program)[0]
         binding = session.io_binding()
         # A binding borrows its arrays, so `feeds` has to outlive the run.
-        feeds = dict(zip(program.inputs, map(contiguous, inputs), strict=True))
-        feeds.update(program.constants)
+        feeds = program.feeds(inputs)
         for name, array in feeds.items():
             binding.bind_cpu_input(name, array)
         written, *returned = program.outputs

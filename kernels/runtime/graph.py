@@ -4,6 +4,7 @@ Sizes, indices and weights are fed at run time, not stored in a graph. Graphs of
 structure therefore share one session, and a new shape costs a plan but no session.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NewType
 
@@ -41,6 +42,9 @@ class Program:
     outputs: list[Value]
     constants: dict[Value, Array]
     stored: dict[Value, Array]
+
+    def feeds(self, inputs: Iterable[Array]) -> dict[Value, Array]:
+        return dict(zip(self.inputs, map(contiguous, inputs), strict=True)) | self.constants
 
     def serialize(self) -> bytes:
         nodes = [

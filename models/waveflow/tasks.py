@@ -36,10 +36,6 @@ class SynthesizeParameters(Parameters):
     stream: Boolean = Field(False, description="Send a WAV while it is being made.")
 
 
-class EncodeParameters(Parameters):
-    pass
-
-
 class MelParameters(Parameters):
     sample_rate: SampleRate = Field(description="Of the audio, which is resampled if need be.")
 
@@ -86,7 +82,7 @@ class Tasks:
             Operation(
                 "encode",
                 "Turn audio into noise, and give its likelihood",
-                EncodeParameters,
+                Parameters,
                 (audio, mel),
                 (
                     z,
@@ -160,7 +156,7 @@ class Tasks:
         cost = self._cost(min(samples, window), forward=False)
         return Job(cost, run, facts, lambda: AudioStream(samples, chunks()))
 
-    def _plan_encoding(self, tensors: Tensors, parameters: EncodeParameters) -> Job:
+    def _plan_encoding(self, tensors: Tensors, parameters: Parameters) -> Job:
         mel = signals.mel_batch(tensors["mel"], self.config.data.n_mels)
         audio, sigma = self._signal(tensors, "audio"), self.config.model.sigma
 
