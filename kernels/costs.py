@@ -1,6 +1,6 @@
 """Rough times in nanoseconds on one core, for choosing between lowerings.
 
-They were measured with ONNX Runtime's AVX2 kernels. Only their ratios matter, and a poor
+They were fitted to ONNX Runtime's AVX2 kernels. Only their ratios matter, and a poor
 estimate costs time but never changes which answers are right. Choosing by estimate, not by
 timing, makes the same call give the same bits every time.
 """
@@ -9,10 +9,11 @@ from tensorserve.kernels.arrays import DType
 
 NODE = 2500
 """Feeding and dispatching one node."""
-INNER_LOOP = 10
-"""Starting one contiguous run of a copy or of a broadcast."""
-_MATRIX = 150
-_MULTIPLY_ADD = 0.024
+INNER_LOOP = 12
+"""Starting one contiguous run of a broadcast."""
+COPY_LOOP = 7
+"""Starting one contiguous run of a copy."""
+_MATRIX = 160
 
 
 def pass_time(dtype: DType) -> float:
@@ -20,15 +21,50 @@ def pass_time(dtype: DType) -> float:
     return 0.06 * dtype.itemsize
 
 
-def matmul_time(batch: int, rows: int, inner: int, columns: int, dtype: DType) -> float:
+def multiply_add_time(dtype: DType) -> float:
+    """In a large matrix product."""
+    if dtype.kind == "f":
+        return 0.006 * dtype.itemsize
+    return 0.15 if dtype.itemsize == 4 else 0.49
+
+
+def matmul_time(
+    batch: int,
+    rows: int,
+    inner: int,
+    columns: int,
+    dtype: DType,
+    transposed: tuple[bool, bool] = (False, False),
+) -> float:
+    peak = multiply_add_time(dtype)
     if dtype.kind != "f":
-        return batch * (_MATRIX + rows * columns * (2 + inner * 0.04 * dtype.itemsize))
-    width = dtype.itemsize / 4
-    if width == 1 and min(rows, columns) == 1:
-        # Only float32 has kernels for a matrix times a vector.
-        return batch * (_MATRIX + rows * columns * (0.13 * inner + (1 if columns == 1 else 0.1)))
+        packing = 0.08 * dtype.itemsize * inner * (rows + columns) * (min(rows, columns) > 1)
+        return batch * (20 + packing + rows * columns * (0.6 + inner * peak))
+    # Only float32 has kernels for a matrix times a vector.
+    if dtype.itemsize == 4 and rows == 1 and not transposed[0]:
+        return batch * _vector_time(columns, inner, by_dots=transposed[1])
+    if dtype.itemsize == 4 and columns == 1 and not transposed[1]:
+        return batch * _vector_time(rows, inner, by_dots=not transposed[0])
+    # The right matrix is packed in panels two registers wide. Half a panel runs at half speed.
     lanes = 32 // dtype.itemsize
-    padded = -(-columns // lanes) * lanes
-    # A product narrower than two vector registers runs at half speed.
-    arithmetic = rows * inner * max(padded, 2 * lanes) * _MULTIPLY_ADD
-    return batch * (_MATRIX + width * (arithmetic + 0.2 * (inner + rows / 2) * padded))
+    padded, panels = -(-columns // lanes) * lanes, -(-columns // (2 * lanes)) * 2 * lanes
+    packing = inner * panels * (0.035 * dtype.itemsize + 0.04 * (rows < 3))
+    if transposed[0]:
+        packing += 0.25 * rows * inner * -(-columns // 128)
+    row = inner * (padded * peak + 0.12 * (padded < panels))
+    row += 0.02 * dtype.itemsize * padded + 2.5 * (columns < padded)
+    return batch * (_MATRIX + packing + rows * row)
+
+
+def _vector_time(outputs: int, inner: int, by_dots: bool) -> float:
+    ragged = outputs * (0.4 + 0.5 * (inner % 8 > 0)) if by_dots else inner * 2 * (outputs % 8 > 0)
+    return 0.8 * _MATRIX + inner * (0.3 + 0.09 * outputs) + ragged
+
+
+def sum_time(outer: int, length: int, inner: int, dtype: DType) -> float:
+    """Summing the middle axis, as `kernels.sums` does it."""
+    if inner > 1:
+        return matmul_time(outer, 1, length, inner, dtype)
+    if dtype.kind == "f" and dtype.itemsize == 8:
+        return outer * (1.5 + 0.22 * length)
+    return matmul_time(1, outer, length, 1, dtype)

@@ -36,5 +36,6 @@ def lowering(request, device, monkeypatch):
     runtime.tuned_for_cpu = request.param == "tiled"
     monkeypatch.setattr(workers, "TILE_BYTES", 256)
     monkeypatch.setattr(workers, "PARALLEL_NANOSECONDS", 1)
+    monkeypatch.setattr(workers, "PIECE_NANOSECONDS", 1)
     with use_runtime(runtime):
         yield runtime

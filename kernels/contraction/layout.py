@@ -5,15 +5,14 @@ matrices. Each candidate below avoids one of those costs; the cheapest estimate 
 """
 
 import itertools
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensorserve.kernels import costs
 from tensorserve.kernels.arrays import DType
-
-LONG_SUM = 2**16
-"""With more terms than this, a running float32 sum can drift by over one part in 10,000."""
+from tensorserve.kernels.contraction.labels import GAP, Sizes, among, without
+from tensorserve.kernels.contraction.moves import Move, cheapest_move
+from tensorserve.kernels.sums import LONG_SUM
 
 
 class Factor(NamedTuple):
@@ -23,24 +22,29 @@ class Factor(NamedTuple):
     """The labels merged into each axis. One that the operand lacks is a broadcast axis."""
     transposed: bool = False
     """Whether the last two groups are swapped, which a matrix product absorbs."""
+    repeated: bool = False
+    """Whether this short row is first repeated along the last group but one."""
 
 
 class Layout(NamedTuple):
-    kind: str
-    """`matmul`, or a broadcast product: `mul`, `mul_sum_first`, `mul_sum_last`, or
-    `mul_sum_wide`, which sums the last axis in float64."""
+    is_matmul: bool
+    """Otherwise a broadcast product, followed by a sum if one group is not in `product`."""
     left: Factor
     right: Factor
     product: tuple[str, ...]
     """The groups of the result, in the order in which they come out."""
 
 
-def among(labels: str, wanted: str) -> str:
-    return "".join([label for label in labels if label in wanted])
+class Choice(NamedTuple):
+    layout: Layout
+    moves: tuple[Move, Move, Move]
+    """Of the left factor, the right factor and the product."""
+    arithmetic_nanoseconds: float
+    moving_nanoseconds: float
 
-
-def without(labels: str, unwanted: str) -> str:
-    return "".join([label for label in labels if label not in unwanted])
+    @property
+    def nanoseconds(self) -> float:
+        return self.arithmetic_nanoseconds + self.moving_nanoseconds
 
 
 class Pair:
@@ -51,118 +55,153 @@ class Pair:
         terms: tuple[str, str],
         kept: str,
         ordered: bool,
-        sizes: Mapping[str, int],
+        sizes: Sizes,
         dtype: DType,
+        only_sums: bool = False,
+        cut: str = "",
     ) -> None:
         self.terms, self.kept, self.sizes, self.dtype = terms, kept, sizes, dtype
         self.ordered = ordered
         """Whether the result must be stored in the order of `kept`."""
-        self._known_sizes: dict[str, int] = {}
-        self.large = int(self.size(terms[1]) > self.size(terms[0]))
-        self.summed = without(terms[self.large], kept)
+        self.only_sums = only_sums
+        """Whether the second term stands for ones."""
+        self.cut = cut
+        """The labels of which the pair is only a part, when it is one piece of a larger one."""
+        larger = int(sizes[terms[1]] > sizes[terms[0]])
+        self.large, self.small = terms[larger], terms[1 - larger]
+        self.summed = without(self.large, kept)
+        self._as_stored = among(self.large + without(self.small, self.large), kept)
+        self._moves: dict[tuple[str, str, bool], Move] = {}
 
-    def size(self, labels: str) -> int:
-        if labels not in self._known_sizes:
-            self._known_sizes[labels] = math.prod([self.sizes[label] for label in labels])
-        return self._known_sizes[labels]
+    def cheapest(self) -> list[Choice]:
+        """The best layout found for each order of the result, the cheapest first."""
+        if self.is_long_dot():
+            return [self.estimate(self._broadcast(self._as_stored + self.summed))]
+        good_enough = 1.3 * self._least_time()
+        choices: dict[Layout, Choice] = {}
+        for layout in self.candidates():
+            if layout not in choices:
+                choices[layout] = choice = self.estimate(layout)
+                if choice.nanoseconds <= good_enough and not choice.moving_nanoseconds:
+                    break
+        by_order: dict[str, Choice] = {}
+        for choice in sorted(choices.values(), key=lambda choice: choice.nanoseconds):
+            by_order.setdefault("" if self.ordered else "".join(choice.layout.product), choice)
+        return list(by_order.values())
 
-    def best(self) -> Layout:
-        if self._is_long_dot():
-            large, small = self.terms[self.large], self.terms[1 - self.large]
-            return self._broadcast(among(large + without(small, large), self.kept), "mul_sum_wide")
-        return min(dict.fromkeys(self.candidates()), key=self.nanoseconds)
-
-    def _is_long_dot(self) -> bool:
-        """Whether MatMul would use a vector kernel, which keeps only a few running sums."""
-        if self.dtype.kind != "f" or self.size(self.summed) <= LONG_SUM:
-            return False
-        both_have_own = without(*self.terms) and without(*self.terms[::-1])
-        return self.terms[self.large][-1] in self.summed and not both_have_own
-
-    def plain(self) -> Layout:
+    def plain(self) -> Choice:
         """One batched matrix product, whatever it takes to transpose."""
         if not self.summed:
-            return self._broadcast(self.kept, "mul")
-        return self._grouped(0, self.kept, self.summed)
+            return self.estimate(self._broadcast(self.kept))
+        return self.estimate(self._absorbing(self._grouped(0, self.kept, self.summed)))
 
     def candidates(self) -> Iterator[Layout]:
-        large, small = self.terms[self.large], self.terms[1 - self.large]
-        as_stored = among(large + without(small, large), self.kept)
-        shared = among(as_stored, among(large, small))
-        for order in (self.kept, as_stored, without(as_stored, shared) + shared):
-            for kind in ("mul_sum_last", "mul_sum_first") if self.summed else ("mul",):
-                yield self._broadcast(order, kind)
-        if not self.summed and self.size(large) * 4 > self.size(self.kept):
-            return
-        for left in (0, 1):
-            for summed in {self.summed, among(small, self.summed)}:
-                yield self._grouped(left, as_stored, summed)
-                if self.ordered:
-                    yield self._grouped(left, self.kept, summed)
-                    yield self._in_order(left, self.kept, summed)
-            # Leave the large operand where it is, and loop over what precedes its summed axes.
-            start = large.index(self.summed[0]) if self.summed else 0
-            order = large[:start] + without(small, large) + large[start:]
-            yield self._in_order(left, among(order, self.kept), self.summed)
+        sizes = self.sizes
+        if self.summed or sizes[self.large] * 4 <= sizes[self.kept]:
+            for layout in self._matrix_products():
+                left, right = (absorbing := self._absorbing(layout))[1:3]
+                yield absorbing
+                if left.transposed:
+                    yield layout._replace(right=right)
+                if right.transposed:
+                    yield layout._replace(left=left)
+        for layout in map(self._broadcast, self._broadcast_orders()):
+            yield layout
+            if layout.left.groups[1:] and layout.left.groups[-1] == self.small != self.large:
+                side = "right" if self.small == self.terms[1] else "left"
+                yield layout._replace(**{side: getattr(layout, side)._replace(repeated=True)})
 
-    def nanoseconds(self, layout: Layout) -> float:
-        return self.moving_time(layout) + self.arithmetic_time(layout)
-
-    def moving_time(self, layout: Layout) -> float:
-        time = self._move_time("".join(layout.product), self.kept) if self.ordered else 0.0
-        for factor in (layout.left, layout.right):
-            term = self.terms[factor.operand]
-            time += self._move_time(term, among("".join(factor.groups), term))
-        return time
-
-    def arithmetic_time(self, layout: Layout) -> float:
-        time = 0.0
-        inner, outputs = self.size(self.summed), self.size(self.kept)
-        if layout.kind == "matmul":
-            rows, columns = map(self.size, layout.product[-2:])
-            batch = outputs // (rows * columns)
-            if layout.right.transposed and rows > 1:
-                time += 0.15 * batch * inner * columns
-            if layout.left.transposed and columns > 1:
-                time += 0.3 * outputs * inner / min(columns, 128)
-            return time + costs.matmul_time(batch, rows, inner, columns, self.dtype)
-        last = "".join(layout.left.groups[-1:])
-        if layout.kind == "mul_sum_last" and self._role(layout.product[-1:]) == (True, True):
-            last += layout.product[-1]
-        time += outputs * inner * (costs.pass_time(self.dtype) + costs.INNER_LOOP / self.size(last))
-        if layout.kind == "mul_sum_last":
-            time += costs.matmul_time(1, outputs, inner, 1, self.dtype)
-        elif layout.kind == "mul_sum_wide":
-            time += 1.3 * outputs * inner
-        elif layout.kind == "mul_sum_first":
-            time += costs.matmul_time(1, 1, inner, outputs, self.dtype)
-        return time
-
-    def _move_time(self, source: str, target: str) -> float:
-        if source == target:
-            return 0.0
-        start = len(target) - 1
-        while start and target[start - 1 :] in source:
-            start -= 1
-        strided = source[-1] != target[-1]
-        each = costs.pass_time(self.dtype) + 0.4 * strided
-        return costs.NODE + self.size(source) * (
-            each + costs.INNER_LOOP / self.size(target[start:])
+    def estimate(self, layout: Layout) -> Choice:
+        natural = "".join(layout.product)
+        left, right = (
+            self._move(term, among("".join(factor.groups), term), storing=False)
+            for factor in (layout.left, layout.right)
+            for term in [self.terms[factor.operand]]
         )
+        product = self._move(self.kept if self.ordered else natural, natural, storing=True)
+        moving = left.nanoseconds + right.nanoseconds + product.nanoseconds
+        return Choice(layout, (left, right, product), self._arithmetic_time(layout), moving)
 
-    def _role(self, labels: str | tuple[str, ...]) -> tuple[bool, bool]:
-        label = "".join(labels)[:1] or "?"
+    def is_long_dot(self) -> bool:
+        """Whether MatMul would use a vector kernel, which keeps only a few running sums."""
+        if self.dtype.kind != "f" or self.sizes[self.summed] <= LONG_SUM:
+            return False
+        both_have_own = without(self.large, self.small) and without(self.small, self.large)
+        return self.large[-1] in self.summed and not both_have_own
+
+    def _least_time(self) -> float:
+        sizes = self.sizes
+        products = sizes[self.kept] * sizes[self.summed] * costs.multiply_add_time(self.dtype)
+        elements = sizes[self.large] + sizes[self.small] + sizes[self.kept]
+        return costs.NODE + products + elements * costs.pass_time(self.dtype) / 3
+
+    def _arithmetic_time(self, layout: Layout) -> float:
+        sizes, dtype = self.sizes, self.dtype
+        length, outputs = sizes[self.summed], sizes[self.kept]
+        if layout.is_matmul:
+            rows, columns = sizes.shape(layout.product[-2:])
+            flags = layout.left.transposed, layout.right.transposed
+            batch = outputs // (rows * columns)
+            return costs.NODE + costs.matmul_time(batch, rows, length, columns, dtype, flags)
+        order = "".join(layout.left.groups)
+        repeated = layout.left.repeated or layout.right.repeated
+        span = sizes["".join(self._runs(order)[-1 - repeated :])]
+        each = costs.pass_time(dtype) * (1 + repeated / 2) + costs.INNER_LOOP / span
+        time = 0.0 if self.only_sums else costs.NODE * (1 + repeated) + outputs * length * each
+        if self.summed:
+            outer, _, inner = sizes.shape(order.partition(self.summed))
+            time += 2 * costs.NODE + costs.sum_time(outer, length, inner, dtype)
+        return time
+
+    def _move(self, stored: str, used: str, storing: bool) -> Move:
+        if (key := (stored, used, storing)) not in self._moves:
+            last_cut = max([stored.find(label) for label in self.cut], default=0)
+            if last_cut > 0 and self.sizes[stored[:last_cut]] > 1:
+                stored = stored[:last_cut] + GAP + stored[last_cut:]
+            self._moves[key] = cheapest_move(stored, used, self.sizes, self.dtype, storing)
+        return self._moves[key]
+
+    def _role(self, label: str) -> tuple[bool, bool]:
         return label in self.terms[0], label in self.terms[1]
 
     def _runs(self, labels: str) -> tuple[str, ...]:
         """Merge neighbours that belong to the same operands."""
-        return tuple("".join(run) for _, run in itertools.groupby(labels, self._role))
+        return tuple(["".join(run) for _, run in itertools.groupby(labels, self._role)])
 
-    def _broadcast(self, order: str, kind: str) -> Layout:
-        groups = product = self._runs(order)
-        if self.summed:
-            groups = (self.summed, *product) if kind == "mul_sum_first" else (*product, self.summed)
-        return Layout(kind, Factor(0, groups), Factor(1, groups), product)
+    def _broadcast_orders(self) -> Iterator[str]:
+        """Orders of all labels, in which the summed ones lie together."""
+        stored, summed = self._as_stored, self.summed
+        shared = among(stored, among(self.large, self.small))
+        before = len(self.large.partition(summed[:1] or "?")[0])
+        for order in dict.fromkeys([self.kept, stored]):
+            yield order[:before] + summed + order[before:]
+            yield order + summed
+            yield summed + order
+            # With the batch last, the runs are long however small its items are.
+            items = without(order, shared)
+            at = len(without(self.large[:before], shared))
+            yield items[:at] + summed + items[at:] + shared
+            yield summed + items + shared
+
+    def _broadcast(self, order: str) -> Layout:
+        before, summed, after = order.partition(self.summed or "?")
+        groups = (*self._runs(before), *filter(None, [summed]), *self._runs(after))
+        product = tuple([group for group in groups if group != summed])
+        return Layout(False, Factor(0, groups), Factor(1, groups), product)
+
+    def _matrix_products(self) -> Iterator[Layout]:
+        large, small = self.large, self.small
+        for summed in dict.fromkeys([self.summed, among(small, self.summed)]):
+            for left in (0, 1):
+                yield self._grouped(left, self._as_stored, summed)
+                if self.ordered:
+                    yield self._in_order(left, self.kept, summed)
+                    yield self._grouped(left, self.kept, summed)
+        # Leave the large operand where it is, and loop over what precedes its summed axes.
+        start = large.index(self.summed[0]) if self.summed else 0
+        order = among(large[:start] + without(small, large) + large[start:], self.kept)
+        for left in (0, 1):
+            yield self._in_order(left, order, self.summed)
 
     def _grouped(self, left: int, order: str, summed: str) -> Layout:
         """The fewest and largest matrices."""
@@ -177,15 +216,24 @@ class Pair:
 
     def _matmul(self, left: int, batch: str, rows: str, summed: str, columns: str) -> Layout:
         stacks = self._runs(batch)
+        factors = (
+            Factor(left, (*stacks, rows, summed)),
+            Factor(1 - left, (*stacks, summed, columns)),
+        )
+        return Layout(True, *factors, (*stacks, rows, columns))
 
-        def factor(operand: int, first: str, second: str) -> Factor:
-            term = self.terms[operand]
-            # ONNX Runtime reads transposed matrices in place for floats only.
-            flip = self.dtype.kind == "f" and bool(first) and term.endswith(first[-1])
-            flip &= bool(second) or operand != left
-            return Factor(operand, (*stacks, *((second, first) if flip else (first, second))), flip)
+    def _absorbing(self, layout: Layout) -> Layout:
+        """Read a matrix as transposed where that keeps its innermost axis in place."""
+        if self.dtype.kind != "f":
+            # ONNX Runtime can do so for floats only.
+            return layout
 
-        left_factor, right_factor = factor(left, rows, summed), factor(1 - left, summed, columns)
-        if rows and not columns:
-            right_factor = Factor(1 - left, (*stacks, summed, columns))
-        return Layout("matmul", left_factor, right_factor, (*stacks, rows, columns))
+        def absorb(factor: Factor, is_vector: bool) -> Factor:
+            *stacks, first, second = factor.groups
+            if is_vector or not first or not self.terms[factor.operand].endswith(first[-1]):
+                return factor
+            return Factor(factor.operand, (*stacks, second, first), True)
+
+        rows, columns = layout.product[-2:]
+        left = absorb(layout.left, not layout.left.groups[-1])
+        return layout._replace(left=left, right=absorb(layout.right, bool(rows and not columns)))

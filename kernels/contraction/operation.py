@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike
 from pydantic import Field
 
-from tensorserve.kernels.arrays import FLOAT32, Array, DType, Shape, as_array
+from tensorserve.kernels.arrays import Array, DType, Shape, as_array
 from tensorserve.kernels.contraction.equation import parse
-from tensorserve.kernels.contraction.execution import TiledStep
-from tensorserve.kernels.contraction.layout import among
-from tensorserve.kernels.contraction.plan import ONES, Step, plan_steps
+from tensorserve.kernels.contraction.execution import Stage, TiledStep, Values, schedule
+from tensorserve.kernels.contraction.labels import Sizes, among, without
+from tensorserve.kernels.contraction.number_types import compute_dtype, exact_float, floats_may_pay
+from tensorserve.kernels.contraction.plan import plan_steps
 from tensorserve.kernels.errors import InvalidTypeError, InvalidValueError
 from tensorserve.kernels.operation import (
     WORK_PER_ELEMENT,
@@ -33,17 +34,6 @@ _Operand = tuple[Shape, Shape, DType]
 """Shape, strides and dtype."""
 
 
-def _compute_dtype(result: DType) -> DType:
-    """The type that MatMul runs in.
-
-    Integers of any width and sign agree in their low bits, so they wrap correctly when cast back.
-    Booleans count true products in floats, where a count can never round to zero.
-    """
-    if result.kind in "iu":
-        return np.dtype(np.int64 if result.itemsize == 8 else np.int32)
-    return result if result.itemsize == 8 else FLOAT32
-
-
 def _labelled_view(array: Array, term: str, labels: str) -> Array:
     """View one axis for each of `labels`: a repeated label gives its diagonal."""
     if term == labels:
@@ -60,11 +50,42 @@ def _labelled_view(array: Array, term: str, labels: str) -> Array:
     return as_strided(array, shape, strides)
 
 
+class _Route:
+    """The steps that compute a contraction in one type."""
+
+    def __init__(self, contraction: "Contraction", compute: DType) -> None:
+        terms, self._sizes, self._threads = (
+            contraction.terms,
+            contraction.sizes,
+            contraction.threads,
+        )
+        self._compute = compute
+        kept = among(contraction.equation.output, "".join(terms))
+        self.steps = plan_steps(terms, kept, self._sizes, compute, self._threads is not None)
+        between = contraction.dtype if contraction.dtype.kind == "b" else compute
+        self._dtypes = dict(
+            enumerate([*contraction.dtypes, *[between] * (len(self.steps) - 1), contraction.dtype])
+        )
+        self._stages: list[Stage] | None = None
+
+    def run(self, values: Values) -> Array:
+        # Not made before a run, since a plan that is over a limit may have endless tiles.
+        if (stages := self._stages) is None:
+            stages = schedule(self.steps, self._sizes, self._compute, self._dtypes, self._threads)
+            pieces = sum(len(stage.pieces) for stage in stages if isinstance(stage, TiledStep))
+            self._stages = stages if pieces <= _CACHED_PIECES else None
+        runtime = get_runtime()
+        for stage in stages:
+            stage.run(runtime, values)
+        return values.popitem()[1]
+
+
 class Contraction:
     """Everything about an einsum call that does not depend on the operands' values."""
 
     def __init__(self, text: str, operands: tuple[_Operand, ...], threads: int | None) -> None:
-        for number, (_, _, dtype) in enumerate(operands):
+        self.dtypes = [dtype for _, _, dtype in operands]
+        for number, dtype in enumerate(self.dtypes):
             if dtype.kind not in "biuf" or dtype.itemsize > 8:
                 raise InvalidTypeError(
                     f"operand {number} has dtype {dtype}; einsum takes bool, integers and "
@@ -72,60 +93,51 @@ class Contraction:
                     "operands",
                 )
         self.threads = threads
-        self.equation = inputs, output, sizes = parse(text, tuple(each[0] for each in operands))
-        self.dtype = np.result_type(*(each[2] for each in operands))
-        self.compute = _compute_dtype(self.dtype)
-        self._one = np.ones(1, self.compute)
-        self.shape = tuple(sizes[label] for label in output)
+        self.equation = inputs, output, lengths = parse(text, tuple(each[0] for each in operands))
+        self.sizes = sizes = Sizes(lengths)
+        self.dtype = np.result_type(*self.dtypes)
+        compute = compute_dtype(self.dtype)
+        self.shape = sizes.shape(output)
         self.is_view = len(inputs) == 1 and set(inputs[0]) == set(output)
         self.terms = []
         for term, (shape, strides, _) in zip(inputs, operands, strict=True):
             axes = sorted(range(len(term)), key=lambda axis: -abs(strides[axis]))
             self.terms.append("".join(dict.fromkeys(term[a] for a in axes if shape[a] != 1)))
-        self.steps: list[Step] = []
-        if not self.is_view and 0 not in sizes.values():
-            kept = among(output, "".join(self.terms))
-            self.steps = plan_steps(self.terms, kept, sizes, self.compute, threads is not None)
+        self._are_labelled = tuple(self.terms) == inputs
+        self._routes: dict[DType, _Route] = {}
+        self._route = None if self.is_view or 0 in lengths.values() else self._route_in(compute)
+        self.steps = self._route.steps if self._route else ()
 
-        made = [self.elements(step.result) for step in self.steps]
+        made = [sizes[step.result] for step in self.steps]
         given = [math.prod(each[0]) for each in operands]
+        work = sum(step.work for step in self.steps)
+        self._tries_floats = bool(threads) and floats_may_pay(compute, work, sum(given + made))
         # An empty result's other axes still have to fit NumPy's index type.
         result_bytes = math.prod(filter(None, self.shape)) * self.dtype.itemsize
         if self.is_view or (0 in self.shape and result_bytes < 2**62):
             result_bytes = min(result_bytes, given[0] * self.dtype.itemsize)
-        work = sum(step.work for step in self.steps) * (1 if self.compute.kind == "f" else 8)
-        scratch = sum(sorted(made[:-1])[-3:]) * self.compute.itemsize
+        work *= 1 if compute.kind == "f" else 8
+        scratch = sum(sorted(made[:-1])[-3:]) * (8 if self._tries_floats else compute.itemsize)
         self.cost = Cost(work + WORK_PER_ELEMENT * sum(given + made), result_bytes, scratch)
 
-    def elements(self, labels: str) -> int:
-        return math.prod(self.equation.sizes[label] for label in labels)
-
-    @cached_property
-    def _tiled_steps(self) -> list[TiledStep]:
-        # Not made before a run, since a plan that is over a limit may have endless tiles.
-        sizes = self.equation.sizes
-        return [TiledStep(step, sizes, self.compute, self.threads) for step in self.steps]
+    def _route_in(self, compute: DType) -> _Route:
+        if compute not in self._routes:
+            self._routes[compute] = _Route(self, compute)
+        return self._routes[compute]
 
     def run(self, operands: Sequence[Array]) -> Array:
-        inputs, output, sizes = self.equation
+        inputs, output, lengths = self.equation
         if self.is_view:
             return _labelled_view(operands[0], inputs[0], output).view()
-        if not self.steps:
+        if (route := self._route) is None:
             return np.zeros(self.shape, self.dtype)
-        runtime = get_runtime()
-        values = dict(enumerate(map(_labelled_view, operands, inputs, self.terms)))
-        between = self.dtype if self.dtype.kind == "b" else self.compute
-        tiled_steps = self._tiled_steps
-        if any(len(tiled.pieces) > _CACHED_PIECES for tiled in tiled_steps):
-            self.__dict__.pop("_tiled_steps", None)
-        for slot, tiled in enumerate(tiled_steps, len(operands)):
-            first, second = tiled.step.operands
-            if second == ONES:
-                shape = [sizes[label] for label in tiled.step.terms[1]]
-                values[ONES] = np.ndarray(shape, self.compute, self._one, strides=[0] * len(shape))
-            dtype = self.dtype if tiled is tiled_steps[-1] else between
-            values[slot] = tiled.run(runtime, (values.pop(first), values.pop(second)), dtype)
-        return values.popitem()[1].reshape(self.shape)
+        if not self._are_labelled:
+            operands = list(map(_labelled_view, operands, inputs, self.terms))
+        if self._tries_floats:
+            terms_in_a_sum = self.sizes[without("".join(lengths), output)]
+            if (exact := exact_float(operands, terms_in_a_sum)) is not None:
+                route = self._route_in(exact)
+        return route.run(dict(enumerate(operands))).reshape(self.shape)
 
 
 _contraction = lru_cache(maxsize=256)(Contraction)

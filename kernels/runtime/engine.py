@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeAlias, cast
+from typing import TypeAlias, cast
 
 import numpy as np
 import onnxruntime as ort
-from cachetools import LRUCache, cached
 
 from tensorserve.kernels.arrays import FLOAT32, Array, Shape, contiguous
 from tensorserve.kernels.runtime.config import RuntimeConfig
 from tensorserve.kernels.runtime.graph import Graph, Program, Value
 from tensorserve.kernels.runtime.providers import choose_device, open_session
 from tensorserve.kernels.runtime.quota import memory_quota
+from tensorserve.kernels.runtime.session_cache import SessionCache
 from tensorserve.kernels.runtime.workers import SHORT_JOB_THREADS, Workers
 
 logger = logging.getLogger("tensorserve")
@@ -24,11 +24,7 @@ logger = logging.getLogger("tensorserve")
 DeviceTensor: TypeAlias = Array | ort.OrtValue
 """On the CPU a plain array, which is quicker to feed than a bound value."""
 
-# Resident memory of a session that holds no weights, measured on ONNX Runtime 1.32.
-_SESSION_BYTES = 96 * 1024
-_NODE_BYTES = 6 * 1024
-
-_THREADED_SESSIONS = 6
+_THREADED_SESSIONS = 12
 _SPIN_MICROSECONDS = 150
 """Long enough to bridge the steps of one call, short enough not to hold up other work."""
 
@@ -58,29 +54,16 @@ class Runtime:
         self.workers = Workers(config.threads if self.tuned_for_cpu and not global_pool else 1)
         _share_one_arena()
 
-        # Each session weighs at least an equal share of the bytes, which bounds the count too.
-        share = config.session_cache_bytes // config.session_cache_count
-        self._sessions: LRUCache[str, tuple[ort.InferenceSession, int]] = LRUCache(
-            config.session_cache_bytes,
-            getsizeof=lambda entry: max(entry[1], share),
+        size = config.session_cache_bytes
+        self._sessions = SessionCache(self._build_session, config.session_cache_count, size)
+        self._threaded_sessions = SessionCache(
+            self._build_threaded_session, _THREADED_SESSIONS, size
         )
-        self._session = cached(
-            self._sessions,
-            key=lambda program: program.structure,
-            condition=threading.Condition(),
-            info=True,
-        )(self._build_session)
-        self._threaded_session = cached(
-            LRUCache(_THREADED_SESSIONS),
-            key=lambda program: program.structure,
-            condition=threading.Condition(),
-        )(self._build_threaded_session)
 
     def run(self, program: Program, *inputs: Array, threaded: bool = False) -> list[Array]:
         """`threaded` lets ONNX Runtime share the run out, for work too short to tile."""
-        feeds = program.feeds(inputs)
-        session = self._threaded_session(program) if threaded else self._session(program)[0]
-        outputs: list[Array] = session.run(program.outputs, feeds)
+        session = (self._threaded_sessions if threaded else self._sessions).get(program)
+        outputs: list[Array] = session.run(program.outputs, program.feeds(inputs))
         return outputs
 
     def run_into(
@@ -91,7 +74,7 @@ class Runtime:
             first, *others = self.run(program, *inputs)
             out[...] = first.reshape(out.shape)
             return others
-        session = self._session(program)[0]
+        session = self._sessions.get(program)
         binding = session.io_binding()
         # A binding borrows its arrays, so `feeds` has to outlive the run.
         feeds = program.feeds(inputs)
@@ -116,7 +99,7 @@ class Runtime:
         self, program: Program, inputs: Mapping[str, DeviceTensor]
     ) -> list[DeviceTensor]:
         """Run on named tensors and leave the results on the device, for state between steps."""
-        session = self._session(program)[0]
+        session = self._sessions.get(program)
         if self.tuned_for_cpu:
             feeds = {name: inputs[name] for name in program.inputs} | program.constants
             return cast(list[DeviceTensor], session.run(program.outputs, feeds))
@@ -145,20 +128,14 @@ class Runtime:
         program = graph.finish(graph.op("Identity", graph.constant([0.0], "float32")))
         options = ort.RunOptions()
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-        self._session(program)[0].run(None, program.constants, options)
+        self._sessions.get(program).run(None, program.constants, options)
 
     def cache_statistics(self) -> dict[str, int]:
-        info = cast(Any, self._session).cache_info()
-        return {
-            "hits": info.hits,
-            "misses": info.misses,
-            "sessions": len(self._sessions),
-            "bytes": int(info.currsize),
-        }
+        plain, threaded = self._sessions.statistics(), self._threaded_sessions.statistics()
+        return {name: plain[name] + threaded[name] for name in plain}
 
-    def _build_session(self, program: Program) -> tuple[ort.InferenceSession, int]:
-        session = self._open_program(program, self._options(threads=1))
-        return session, _SESSION_BYTES + _NODE_BYTES * len(program.nodes)
+    def _build_session(self, program: Program) -> ort.InferenceSession:
+        return self._open_program(program, self._options(threads=1))
 
     def _build_threaded_session(self, program: Program) -> ort.InferenceSession:
         options = self._options(min(self.workers.threads, SHORT_JOB_THREADS))

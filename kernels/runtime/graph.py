@@ -80,6 +80,7 @@ class Graph:
         self._nodes: list[Node] = []
         self._dtypes: dict[Value, DType] = {}
         self._inputs: list[Value] = []
+        self._casts: set[Value] = set()
         self._constants: dict[Value, Array] = {}
 
     def input(self, dtype: DTypeLike = np.float32, name: str | None = None) -> Value:
@@ -124,7 +125,11 @@ class Graph:
     def cast(self, x: Value, source: DType, target: DType) -> Value:
         if source == target:
             return x
-        return self.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(target))
+        if x in self._casts:
+            # Even with optimizations off, ONNX Runtime merges two casts into one that differs.
+            x = self.op("Identity", x)
+        self._casts.add(value := self.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(target)))
+        return value
 
     def finish(self, *outputs: Value) -> Program:
         nodes = tuple(self._nodes)

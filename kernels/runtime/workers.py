@@ -2,10 +2,12 @@
 
 import itertools
 import math
+import threading
+import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextvars import copy_context
-from typing import TypeVar
+from contextvars import Context, copy_context
+from queue import SimpleQueue
+from typing import TypeAlias, TypeVar
 
 from tensorserve.kernels.arrays import Shape
 from tensorserve.kernels.cancellation import current_cancellation
@@ -15,16 +17,43 @@ Tile = tuple[slice, ...]
 
 TILE_BYTES = 1024 * 1024
 """Small enough to stay in cache, large enough for the Python between tiles not to count."""
-PARALLEL_NANOSECONDS = 200_000
+PARALLEL_NANOSECONDS = 130_000
 """What it costs to hand tiles to a sleeping thread and to collect them."""
+PIECE_NANOSECONDS = 70_000
+"""The Python around one tile's run, during which other threads may have to wait for the GIL."""
 SHORT_JOB_THREADS = 4
 
 
+_Request: TypeAlias = "tuple[threading.Lock, Context, Callable[[], None]]"
+
+
+def _help(requests: "SimpleQueue[_Request | None]") -> None:
+    while request := requests.get():
+        claim, context, work = request
+        if claim.acquire(blocking=False):
+            context.run(work)
+            claim.release()
+        # An idle thread must not keep the last call's tensors alive.
+        del request, context, work
+
+
+def _dismiss(requests: "SimpleQueue[_Request | None]", helpers: int) -> None:
+    for _ in range(helpers):
+        requests.put(None)
+
+
 class Workers:
+    """Bare locks and a queue hand work over in half the time that an executor's futures take."""
+
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        self._requests: SimpleQueue[_Request | None] = SimpleQueue()
         # The calling thread works too.
-        self._pool = ThreadPoolExecutor(max(threads - 1, 1), "tensorserve-compute")
+        for _ in range(threads - 1):
+            threading.Thread(
+                target=_help, args=[self._requests], name="tensorserve-compute", daemon=True
+            ).start()
+        weakref.finalize(self, _dismiss, self._requests, threads - 1)
 
     def for_each(self, function: Callable[[T], object], items: Sequence[T]) -> None:
         """Call `function` on every item, until one fails.
@@ -33,34 +62,30 @@ class Workers:
         """
         cancellation = current_cancellation.get()
         positions = itertools.count()
-        failed = False
+        failures: list[BaseException] = []
 
         def drain() -> None:
-            nonlocal failed
             try:
-                while not failed and (position := next(positions)) < len(items):
+                while not failures and (position := next(positions)) < len(items):
                     function(items[position])
                     cancellation.check()
-            except BaseException:
-                failed = True
-                raise
+            except BaseException as failure:
+                failures.append(failure)
 
-        if len(items) < 2 or self.threads == 1:
-            drain()
-            return
-        helpers = [
-            self._pool.submit(copy_context().run, drain)
-            for _ in range(min(self.threads, len(items)) - 1)
-        ]
+        claims = [threading.Lock() for _ in range(min(self.threads, len(items)) - 1)]
+        for claim in claims:
+            self._requests.put((claim, copy_context(), drain))
+        drain()
+        # This waits for a helper that has begun, and keeps one that is still queued from starting.
+        for claim in claims:
+            claim.acquire()
         try:
-            drain()
-        except BaseException:
-            wait([helper for helper in helpers if not helper.cancel()])
-            raise
-        # A helper still queued behind another call's work is no longer needed.
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+            if failures:
+                raise failures[0]
+        finally:
+            # A request that is still queued holds `drain`, and through it the call's tensors.
+            failures.clear()
+            function = id
 
 
 def tile_count(nanoseconds: float, streamed_bytes: float, threads: int) -> int:
@@ -76,11 +101,11 @@ def is_short(shared: float, serial: float, threads: int) -> bool:
     """
     whole = shared / min(threads, SHORT_JOB_THREADS) + serial
     tiled = (shared + serial) / threads + PARALLEL_NANOSECONDS
-    return whole <= tiled and whole < 20 * PARALLEL_NANOSECONDS
+    return whole <= tiled and whole < 30 * PARALLEL_NANOSECONDS
 
 
 def is_worth_threads(nanoseconds: float, threads: int) -> bool:
-    return threads > 1 and nanoseconds > PARALLEL_NANOSECONDS / 5
+    return threads > 1 and nanoseconds > PARALLEL_NANOSECONDS / 4
 
 
 def even_slices(length: int, count: int) -> list[slice]:

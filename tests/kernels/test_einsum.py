@@ -1,12 +1,19 @@
+import string
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorserve import einsum
-from tensorserve.kernels.contraction.execution import TiledStep
+from tensorserve.kernels.contraction import moves
+from tensorserve.kernels.contraction.execution import JoinedSteps, TiledStep
+from tensorserve.kernels.contraction.labels import Sizes
 from tensorserve.kernels.contraction.layout import Pair
+from tensorserve.kernels.contraction.lowering import lower
 from tensorserve.kernels.contraction.plan import Step
+from tensorserve.kernels.contraction.tiling import Tiler
 from tensorserve.kernels.errors import LimitError
 
 DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
@@ -22,16 +29,20 @@ def operand(shape, dtype, seed=0):
     return np.asarray(values > 0.5 if dtype.kind == "b" else values, dtype)
 
 
-def assert_like_numpy(equation, *operands):
+def assert_like_numpy(equation, *operands, optimize=False):
     dtype = np.result_type(*operands)
     exact = np.float64 if dtype.kind == "f" else dtype
-    expected = np.asarray(np.einsum(equation, *(x.astype(exact) for x in operands)))
+    expected = np.asarray(
+        np.einsum(equation, *(x.astype(exact) for x in operands), optimize=optimize)
+    )
     got = einsum(equation, *operands)
     assert (type(got), got.shape, got.dtype) == (np.ndarray, expected.shape, dtype)
     if dtype.kind != "f":
         np.testing.assert_array_equal(got, expected)
         return
-    scale = np.max(np.einsum(equation, *(abs(x.astype(exact)) for x in operands)), initial=1)
+    scale = np.max(
+        np.einsum(equation, *(abs(x.astype(exact)) for x in operands), optimize=optimize), initial=1
+    )
     if scale < np.finfo(dtype).max:
         np.testing.assert_allclose(got, expected, rtol=0, atol=TOLERANCE[dtype.itemsize] * scale)
 
@@ -91,17 +102,58 @@ def test_equals_numpy(lowering, case):
 @given(data=st.data(), dtype=st.sampled_from(["f4", "f8", "i8"]))
 def test_every_layout_is_right(lowering, data, dtype):
     sizes = {"b": 3, "m": 4, "M": 2, "n": 5, "N": 2, "k": 6, "K": 2}
-    used = data.draw(st.sets(st.sampled_from(sorted(sizes))))
+    used = data.draw(st.sets(st.sampled_from(sorted(sizes)), min_size=1))
     left, right, kept = (
         "".join(data.draw(st.permutations(sorted(used & set(labels)))))
         for labels in ("bmMkK", "bnNkK", "bmMnN")
     )
     operands = tuple(operand([sizes[c] for c in term], dtype) for term in (left, right))
     expected = np.einsum(f"{left},{right}->{kept}", *operands)
-    for layout in set(Pair((left, right), kept, True, sizes, np.dtype(dtype)).candidates()):
-        step = Step((0, 1), (left, right), kept, layout, 1e4, 1e4, 0)
-        got = TiledStep(step, sizes, np.dtype(dtype), 3).run(lowering, operands, np.dtype(dtype))
-        np.testing.assert_allclose(got, expected, atol=1e-4)
+    sizes, dtype = Sizes(sizes), np.dtype(dtype)
+    dtypes = dict.fromkeys(range(3), dtype)
+    pair = Pair((left, right), kept, True, sizes, dtype)
+    cut = data.draw(st.dictionaries(st.sampled_from(sorted(used)), st.just(2), max_size=2))
+    # Moves are weighed as for large tensors, where ONNX Runtime's transpose wins.
+    with mock.patch.object(moves, "_COPY_CALL", data.draw(st.sampled_from([0, 1e6]))):
+        for layout in set(pair.candidates()):
+            step = Step((0, 1), 2, (left, right), kept, pair.estimate(layout), 0)
+            tiling = Tiler(step, sizes, dtype, dtypes, 3).estimate(cut)
+            whole = JoinedSteps(lower([step], sizes, dtype, dtypes), sizes, False)
+            for stage in (whole, TiledStep(step, tiling, sizes, dtype, dtypes)):
+                stage.run(lowering, values := dict(enumerate(operands)))
+                np.testing.assert_allclose(values[2], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("equation", "sizes"),
+    [
+        ("ibd,jbd->ijb", {"i": 70, "j": 90, "b": 24, "d": 33}),
+        ("klcd,ld->kc", {"k": 9, "l": 11, "c": 60, "d": 70}),
+        ("ea,fb,abcd,gc,hd->efgh", dict.fromkeys("abcdefgh", 11)),
+        ("nij,nj->ni", {"n": 90_001, "i": 3, "j": 3}),
+        ("hwc,c->hwc", {"h": 700, "w": 501, "c": 3}),
+        ("ni,nj->ij", {"n": 200_003, "i": 5, "j": 7}),
+        ("bcde,dce->b", {"b": 5, "c": 48, "d": 256, "e": 6}),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i2"])
+def test_sizes_at_which_the_tuned_layouts_win(equation, sizes, dtype):
+    terms = equation.partition("->")[0].split(",")
+    operands = [operand([sizes[c] for c in term], dtype, seed) for seed, term in enumerate(terms)]
+    assert_like_numpy(equation, *operands, optimize=len(terms) > 2)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "i4", "u4", "i8", "u8"])
+@pytest.mark.parametrize("bits", [3, 7, 8, 9, 15, 22, 23, 24, 31, 63])
+def test_large_integer_products_are_exact_on_both_sides_of_what_floats_hold(dtype, bits):
+    # 256 terms near 2**(2 * bits) each pass 2**24 after 8 bits, and 2**53 after 22.
+    left, right = (
+        (2**bits - 1 - np.random.default_rng(seed).integers(0, 3, (256, 256))).astype(dtype)
+        for seed in (0, 1)
+    )
+    if left.dtype.kind == "i":
+        right[:, ::2] *= -1
+    assert_like_numpy("ij,jk->ik", left, right)
 
 
 @settings(max_examples=600)
@@ -135,6 +187,7 @@ def test_rearranging_gives_a_view(equation):
         ("ij,ij->", [(2000, 1500)] * 2),
         ("bi,i->b", [(2, 900_001), (900_001,)]),
         ("i,i", [(70_000,)] * 2),
+        ("i,i", [(70_001,)] * 2),
     ],
 )
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -142,6 +195,15 @@ def test_long_sums_do_not_drift(equation, shapes, dtype):
     operands = [np.full(shape, 0.1, dtype) for shape in shapes]
     expected = np.einsum(equation, *(x.astype(np.float64) for x in operands))
     np.testing.assert_allclose(einsum(equation, *operands), expected, rtol=3e-5)
+
+
+def test_a_long_chain_of_booleans_cannot_overflow_its_counts():
+    # 20**39 paths are more than float32 counts, and infinity times the last zeros would be true.
+    letters = string.ascii_letters
+    equation = ",".join(letters[i : i + 2] for i in range(41))
+    operands = [np.ones((20, 20), bool)] * 40 + [np.zeros((20, 20), bool)]
+    assert not einsum(equation, *operands).any()
+    assert not einsum(equation, *operands[::-1]).any()
 
 
 def test_nan_stays_in_its_row():

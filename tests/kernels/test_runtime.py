@@ -86,7 +86,7 @@ before = psutil.Process().num_threads()
 for kernel in range(2, 30):
     tensorserve.avg_pool3d(np.ones((8, 3, 64, 64), "f"), (1, kernel, 2))
 assert tensorserve.kernels.runtime.get_runtime().config.threads == 3
-assert psutil.Process().num_threads() - before <= 7 * 2
+assert psutil.Process().num_threads() - before <= 13 * 2
 own = onnxruntime.InferenceSession(negations(1).serialize())
 assert own.run(None, {"input0": np.float32([1])})[0] == -1
 """

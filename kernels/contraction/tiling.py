@@ -1,0 +1,119 @@
+"""Where to cut a long step, so that threads share it and each piece stays in cache."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from tensorserve.kernels.arrays import DType
+from tensorserve.kernels.contraction.labels import Sizes, among, without
+from tensorserve.kernels.contraction.layout import Pair
+from tensorserve.kernels.contraction.plan import ONES, Step
+from tensorserve.kernels.runtime import workers
+
+_LONGEST_PIECE_NANOSECONDS = 50e6
+"""A cancelled step stops after the pieces in progress."""
+_MOST_TEMPORARY_TILES = 8
+
+
+class Tiling(NamedTuple):
+    parts: dict[str, int]
+    """Into how many parts each cut label goes. There is a piece for every combination."""
+    step: Step
+    """As a piece does it. A term that differs from the whole step's is copied beforehand."""
+    nanoseconds: float
+    excess: float
+    """Above 1 if a piece takes too much time or memory."""
+
+
+def temporary_bytes(step: Step, sizes: Sizes, compute: DType, dtypes: Mapping[int, DType]) -> int:
+    """What a step makes and discards."""
+    layout, moves = step.choice[:2]
+    tensors = [
+        (step.operands[f.operand], step.terms[f.operand]) for f in (layout.left, layout.right)
+    ]
+    elements = 0
+    for (slot, stored), move in zip([*tensors, (step.slot, step.result)], moves, strict=True):
+        cast = dtypes.get(slot, compute) != compute
+        elements += sizes[stored] * (move.copies + bool(move.swap) + cast)
+    summed = without(step.terms[0], step.result)
+    if summed and not layout.is_matmul and ONES not in step.operands:
+        elements += sizes[step.result + summed]
+    if layout.left.repeated or layout.right.repeated:
+        elements += sizes["".join(layout.left.groups[-2:])]
+    return elements * compute.itemsize
+
+
+def spill_nanoseconds(temporary: int) -> float:
+    """The time lost as temporaries outgrow one cache after another."""
+    return 0.012 * temporary * min(5, math.log2(max(1, temporary / workers.TILE_BYTES)))
+
+
+def _next_factor(pieces: int, threads: int) -> int:
+    """What brings the count of pieces closer to a multiple of the threads, and then doubles it."""
+    missing = threads // math.gcd(pieces, threads)
+    return next((factor for factor in range(2, missing + 1) if missing % factor == 0), 2)
+
+
+class Tiler(NamedTuple):
+    step: Step
+    sizes: Sizes
+    compute: DType
+    dtypes: Mapping[int, DType]
+    threads: int
+
+    def best(self) -> Tiling:
+        """Keep cutting the label that helps most, for as long as that helps or is needed."""
+        tiling = self.estimate({})
+        while finer := [self.estimate(parts) for parts in self._refinements(tiling.parts)]:
+            if tiling.excess > 1:
+                smaller = [each for each in finer if each.excess < 0.9 * tiling.excess]
+                finer = smaller or finer
+            quickest = min(finer, key=lambda each: each.nanoseconds)
+            needed = tiling.excess > 1 and quickest.excess < tiling.excess
+            if not needed and quickest.nanoseconds >= tiling.nanoseconds:
+                break
+            tiling = quickest
+        # A piece's proportions may favour another layout than the whole's.
+        return min(tiling, self.estimate(tiling.parts, anew=True), key=_within_bounds_and_quick)
+
+    def _refinements(self, parts: dict[str, int]) -> Iterator[dict[str, int]]:
+        sizes, step = self.sizes, self.step
+        factor = _next_factor(math.prod(parts.values()), self.threads)
+        large = max(map(sizes.__getitem__, step.terms))
+        summed = without(step.terms[0], step.result)
+        for label in step.result + summed:
+            finer = {**parts, label: min(sizes[label], parts.get(label, 1) * factor)}
+            # Every cut through a summed label adds a whole partial result.
+            partial_sums = math.prod([finer.get(each, 1) for each in summed])
+            if finer != parts and partial_sums <= max(self.threads, large / 4 / sizes[step.result]):
+                yield finer
+
+    def estimate(self, parts: dict[str, int], anew: bool = False) -> Tiling:
+        step, whole, cut = self.step, self.sizes, "".join(parts)
+        sizes = whole.replace({label: -(-whole[label] // parts[label]) for label in cut})
+        terms, before = list(step.terms), 0.0
+        for factor, move in zip(step.choice.layout[1:3], step.choice.moves, strict=False):
+            term = terms[factor.operand]
+            large = whole[term] * self.compute.itemsize > workers.TILE_BYTES
+            if move.nanoseconds and large and without(cut, term):
+                terms[factor.operand] = among("".join(factor.groups), term)
+                before += move.nanoseconds / self.threads + workers.PARALLEL_NANOSECONDS
+        pair = Pair(
+            (terms[0], terms[1]), step.result, True, sizes, self.compute, ONES in step.operands, cut
+        )
+        choice = pair.cheapest()[0] if anew else pair.estimate(step.choice.layout)
+        piece = step._replace(terms=pair.terms, choice=choice)
+        temporary = temporary_bytes(piece, sizes, self.compute, self.dtypes)
+        each = choice.nanoseconds + spill_nanoseconds(temporary) + workers.PIECE_NANOSECONDS
+        partial_sums = math.prod([parts[label] for label in among(cut, pair.summed)])
+        after = 0.3 * partial_sums * whole[step.result] * (partial_sums > 1)
+        rounds = -(-math.prod(parts.values()) // self.threads)
+        excess = max(
+            each / _LONGEST_PIECE_NANOSECONDS,
+            temporary / (_MOST_TEMPORARY_TILES * workers.TILE_BYTES),
+        )
+        return Tiling(parts, piece, before + rounds * each + after, excess)
+
+
+def _within_bounds_and_quick(tiling: Tiling) -> tuple[float, float]:
+    return max(1, tiling.excess), tiling.nanoseconds
