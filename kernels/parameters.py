@@ -61,18 +61,29 @@ class Parameters(BaseModel):
         return kind(f"{field or 'a parameter name'}: {cause or error['msg']}", field)
 
 
-_Identity = tuple[tuple[str, Any, type], ...]
+_Identity = tuple[tuple[Any, ...], ...]
 _SCALARS = {int, bool, str, type(None)}
+_INTEGERS = {int}
 
 
 def _identity(values: Mapping[str, Any]) -> _Identity | None:
-    """A cache key, where all are scalars. It includes their types, since True == 1 and 2.0 == 2."""
-    types = list(map(type, values.values()))
-    if not _SCALARS.issuperset(types):
-        return None
-    return tuple(zip(values, values.values(), types, strict=True))
+    """A cache key, where all are scalars or a few integers.
+
+    It includes their types, since True == 1 and 2.0 == 2.
+    """
+    items, types = list(values.values()), tuple(map(type, values.values()))
+    for index, kind in () if _SCALARS.issuperset(types) else enumerate(types):
+        if kind in _SCALARS:
+            continue
+        item = items[index]
+        if kind not in (list, tuple) or len(item) > 3 or not _INTEGERS.issuperset(map(type, item)):
+            return None
+        items[index] = tuple(item)
+    return tuple(values), tuple(items), types
 
 
 @lru_cache(maxsize=256)
 def _remembered(model: type[Parameters], key: _Identity) -> Parameters:
-    return model._validate({name: value for name, value, _ in key})
+    return model._validate(
+        {name: list(item) if kind is list else item for name, item, kind in zip(*key, strict=True)}
+    )

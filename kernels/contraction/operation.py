@@ -148,10 +148,7 @@ def plan_contraction(equation: str, operands: tuple[_Operand, ...]) -> Contracti
         raise InvalidValueError(
             f"einsum takes 1 to {MAX_OPERANDS} operands, not {len(operands)}", "operands"
         )
-    runtime = get_runtime()
-    return _contraction(
-        equation, operands, runtime.workers.threads if runtime.tuned_for_cpu else None
-    )
+    return _contraction(equation, operands, get_runtime().tile_threads)
 
 
 class EinsumParameters(Parameters):

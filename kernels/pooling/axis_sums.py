@@ -1,132 +1,159 @@
-"""Ways to sum the windows of one axis of a tensor viewed as (outer, length, inner).
-
-Each gives its estimated time, or infinity where it does not apply.
-"""
+"""Ways to sum the windows of neighbouring axes, in a tensor viewed as (outer, *axes, inner)."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorserve.kernels import costs
-from tensorserve.kernels.arrays import DType
+from tensorserve.kernels.arrays import Array, DType
 from tensorserve.kernels.pooling.geometry import Axis
 from tensorserve.kernels.runtime import Graph, Value
 
-_MAX_BAND_ELEMENTS = 2**16
+MAX_TERMS = 1024
+"""In one running sum. Longer ones drift, so larger windows are summed an axis at a time."""
+_MAX_WEIGHTS = 2**16
+_WINDOWS_PER_MATRIX = (1, 2, 3, 4, 6, 7, 8, 16)
 
 
 class Lines(NamedTuple):
     outer: int
-    axis: Axis
+    axes: tuple[Axis, ...]
     inner: int
     dtype: DType
 
 
-class Summed(NamedTuple):
-    value: Value
-    probe: Value | None = None
-    """A few values that are all finite only if `value` can be trusted."""
+class Shifts(NamedTuple):
+    """Add shifted slices of one axis. Nothing outside a window touches its sum."""
+
+    lines: Lines
+    doublings: int
+    """How often to double the summed run first."""
+    nanoseconds: float
+
+    @property
+    def spreads(self) -> bool:
+        return False
+
+    @property
+    def temporaries(self) -> int:
+        """Elements made on the way, the sums included."""
+        outer, [axis], inner, _ = self.lines
+        return outer * inner * (axis.span * (1 + self.doublings) + 3 * axis.windows)
+
+    def emit(self, graph: Graph, x: Value) -> Value:
+        outer, [axis], inner, _ = self.lines
+        x = graph.reshape(x, outer, axis.length, *[inner] * (inner > 1))
+        if axis.before > 0 or axis.after > 0:
+            widths = graph.constant([axis.before, max(axis.after, 0)])
+            x = graph.op("Pad", x, widths, Value(""), graph.constant([1]))
+        # runs[j][i] is the sum of 2**j elements from i on.
+        runs = [x]
+        for level in range(self.doublings):
+            width = 2**level
+            pair = graph.slice(runs[-1], 1, 0, -width), graph.slice(runs[-1], 1, width)
+            runs.append(graph.op("Add", *pair))
+        terms, offset = [], 0
+        while offset < axis.kernel:
+            level = min(len(runs), (axis.kernel - offset).bit_length()) - 1
+            stop = offset + axis.span - axis.kernel + 1
+            terms.append(graph.slice(runs[level], 1, offset, stop, axis.stride))
+            offset += 2**level
+        total = terms[0]
+        for term in terms[1:]:
+            total = graph.op("Add", total, term)
+        return total
 
 
-class AxisSum(NamedTuple):
-    nanoseconds: Callable[[Lines], float]
-    emit: Callable[[Graph, Value, Lines], Summed]
-
-
-def _doublings(axis: Axis) -> tuple[float, int]:
-    """The passes over each line, and how often to double the summed run, that cost least."""
+def shifts(lines: Lines) -> Shifts:
+    outer, [axis], inner, dtype = lines
+    move = inner * costs.pass_time(dtype) / 2
+    strided = move + (axis.stride > 1) * (1 if inner == 1 else 4.5)
+    padded = axis.before > 0 or axis.after > 0
     options = []
     for levels in range(axis.kernel.bit_length()):
         terms = (axis.kernel >> levels) + (axis.kernel % 2**levels).bit_count()
-        options.append((3 * levels * axis.span + (2 * terms - 1) * axis.windows, levels))
-    return min(options)
+        line = (3 * levels + padded) * (axis.span * move + 4) + 9 * padded
+        line += axis.windows * (terms * strided + (terms - 1) * move) + 4 * terms
+        nodes = 5 * levels + 3 * terms + padded
+        options.append((outer * line + nodes * costs.NODE, levels))
+    nanoseconds, levels = min(options)
+    return Shifts(lines, levels, nanoseconds)
 
 
-def _shifts_time(lines: Lines) -> float:
-    outer, axis, inner, dtype = lines
-    moved, levels = _doublings(axis)
-    nodes = 3 * levels + 2 * (axis.kernel >> levels) + 2
-    strided = axis.kernel * axis.windows * (axis.stride > 1) * (0.6 if inner == 1 else 8 / inner)
-    passes = (moved + axis.span) * costs.pass_time(dtype) + strided
-    return outer * (inner * passes + nodes * 4) + nodes * costs.NODE
+class Product(NamedTuple):
+    """Multiply by a matrix with ones where a window holds an element."""
+
+    lines: Lines
+    lead: Axis
+    """The part of the first axis that one matrix covers; the rest of that axis repeats it."""
+    crop: int | None
+    """The length to cut the first axis to, so that it does."""
+    nanoseconds: float
+
+    @property
+    def spreads(self) -> bool:
+        """Whether a NaN or infinity meets zeros, which turns other windows into NaN."""
+        return not all(axis.is_whole for axis in (self.lead, *self.lines.axes[1:]))
+
+    @property
+    def temporaries(self) -> int:
+        outer, axes, inner, _ = self.lines
+        cropped = math.prod([axis.length for axis in axes]) if self.crop else 0
+        return outer * inner * (cropped + math.prod([axis.windows for axis in axes]))
+
+    def emit(self, graph: Graph, x: Value, scale: float = 1) -> tuple[Value, tuple[int, ...]]:
+        """The sums times `scale`, and their shape."""
+        outer, (first, *others), inner, dtype = self.lines
+        weights = _membership(self.lead) * dtype.type(scale)
+        for axis in others:
+            both = weights[:, None, :, None] * _membership(axis)[:, None, :]
+            weights = both.reshape(len(weights) * axis.windows, -1)
+        windows, length = weights.shape
+        if self.crop:
+            kept = self.crop * length // self.lead.length * inner
+            x = graph.slice(graph.reshape(x, outer, -1), 1, 0, kept)
+        count = outer * first.windows // self.lead.windows
+        if inner == 1:
+            factors = graph.reshape(x, count, length), graph.constant(weights.T, dtype)
+            return graph.op("MatMul", *factors), (count, windows)
+        factors = graph.constant(weights, dtype), graph.reshape(x, count, length, inner)
+        return graph.op("MatMul", *factors), (count, windows, inner)
 
 
-def _shifts(graph: Graph, x: Value, lines: Lines) -> Summed:
-    """Add shifted slices. Nothing outside a window touches its sum, so this is the plain form."""
-    outer, axis, inner, _ = lines
-    x = graph.reshape(x, outer, axis.length, *[inner] * (inner > 1))
-    if axis.before > 0 or axis.after > 0:
-        widths = graph.constant([axis.before, max(axis.after, 0)])
-        x = graph.op("Pad", x, widths, Value(""), graph.constant([1]))
-    # runs[j][i] is the sum of 2**j elements from i on.
-    runs = [x]
-    for level in range(_doublings(axis)[1]):
-        width = 2**level
-        pair = graph.slice(runs[-1], 1, 0, -width), graph.slice(runs[-1], 1, width)
-        runs.append(graph.op("Add", *pair))
-    terms, offset = [], 0
-    while offset < axis.kernel:
-        level = min(len(runs), (axis.kernel - offset).bit_length()) - 1
-        stop = offset + axis.span - axis.kernel + 1
-        terms.append(graph.slice(runs[level], 1, offset, stop, axis.stride))
-        offset += 2**level
-    total = terms[0]
-    for term in terms[1:]:
-        total = graph.op("Add", total, term)
-    return Summed(total)
+def _membership(axis: Axis) -> Array:
+    offsets = np.arange(axis.length) - axis.starts()[:, None]
+    return (offsets >= 0) & (offsets < axis.kernel)
 
 
-def _product_time(groups: int, length: int, windows: int, lines: Lines) -> float:
-    if lines.inner == 1:
-        return costs.matmul_time(1, groups, length, windows, lines.dtype)
-    return costs.matmul_time(groups, windows, length, lines.inner, lines.dtype)
+def products(lines: Lines) -> Iterator[Product]:
+    outer, (first, *others), inner, dtype = lines
+    if math.prod([axis.kernel for axis in lines.axes]) > MAX_TERMS:
+        return
+    length = math.prod([axis.length for axis in others])
+    windows = math.prod([axis.windows for axis in others])
+    leads: list[tuple[Axis, int | None]] = [(first, None)]
+    period = first.windows * first.stride if first.windows > 1 else first.kernel
+    if not first.before and first.span <= period <= first.length:
+        # Windows that do not overlap repeat, so a few of them make the matrix for all.
+        crop = period if period < first.length else None
+        leads += [
+            (first._replace(length=period // first.windows * count, windows=count), crop)
+            for count in _WINDOWS_PER_MATRIX[: 2 if others else None]
+            if first.windows % count == 0 and (crop or count < first.windows)
+        ]
+    for lead, crop in leads:
+        terms, sums = lead.length * length, lead.windows * windows
+        if terms * sums > _MAX_WEIGHTS:
+            continue
+        count = outer * first.windows // lead.windows
+        shape = (1, count, terms, sums) if inner == 1 else (count, sums, terms, inner)
+        time = costs.matmul_time(*shape, dtype) + 2 * costs.NODE
+        if crop:
+            copied = crop * length * inner * costs.pass_time(dtype) / 2
+            time += outer * (copied + 4) + 4 * costs.NODE
+        yield Product(lines, lead, crop, time)
 
 
-def _product(graph: Graph, x: Value, weights: np.ndarray, lines: Lines) -> Value:
-    """Multiply (windows, length) weights into every run of `length` elements on the axis."""
-    if lines.inner == 1:
-        rows = graph.reshape(x, -1, weights.shape[1])
-        return graph.op("MatMul", rows, graph.constant(weights.T, lines.dtype))
-    matrices = graph.reshape(x, -1, weights.shape[1], lines.inner)
-    return graph.op("MatMul", graph.constant(weights, lines.dtype), matrices)
-
-
-def _blocks_time(lines: Lines) -> float:
-    outer, axis, inner, dtype = lines
-    if axis.before or axis.after > 0 or axis.span != axis.windows * axis.kernel:
-        return math.inf
-    crop = outer * (axis.span * inner * costs.pass_time(dtype) + 8) if axis.after else 0
-    return crop + _product_time(outer * axis.windows, axis.kernel, 1, lines) + 2 * costs.NODE
-
-
-def _blocks(graph: Graph, x: Value, lines: Lines) -> Summed:
-    """Windows that lie end to end are the rows of a matrix, which a vector of ones sums."""
-    outer, axis, inner, _ = lines
-    if axis.after:
-        x = graph.slice(graph.reshape(x, outer, -1), 1, 0, axis.span * inner)
-    return Summed(_product(graph, x, np.ones((1, axis.kernel)), lines))
-
-
-def _band_time(lines: Lines) -> float:
-    outer, axis, _, _ = lines
-    if axis.windows * axis.length > _MAX_BAND_ELEMENTS:
-        return math.inf
-    return _product_time(outer, axis.length, axis.windows, lines) + 8 * outer + 5 * costs.NODE
-
-
-def _band(graph: Graph, x: Value, lines: Lines) -> Summed:
-    """Multiply by a matrix with ones where a window holds an element.
-
-    Zero times NaN or infinity is NaN, so one such input spoils its whole line. The first output
-    of each line is therefore enough to detect it.
-    """
-    offsets = np.arange(lines.axis.length) - lines.axis.starts()[:, None]
-    summed = _product(graph, x, (offsets >= 0) & (offsets < lines.axis.kernel), lines)
-    return Summed(summed, graph.op("Gather", summed, graph.constant(0), axis=1))
-
-
-SHIFTS = AxisSum(_shifts_time, _shifts)
-BLOCKS = AxisSum(_blocks_time, _blocks)
-BAND = AxisSum(_band_time, _band)
+AxisSum = Shifts | Product

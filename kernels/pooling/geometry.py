@@ -1,6 +1,5 @@
 """Where the windows lie on each axis, and what each is divided by."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -64,7 +63,6 @@ class Axis(NamedTuple):
         return slice(start, stop), axis
 
 
-@lru_cache(maxsize=256)
 def lay_out_axes(sizes: Shape, parameters: PoolParameters) -> tuple[Axis, ...]:
     return tuple(_lay_out(index, length, parameters) for index, length in enumerate(sizes))
 

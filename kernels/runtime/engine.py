@@ -60,6 +60,11 @@ class Runtime:
             self._build_threaded_session, _THREADED_SESSIONS, size
         )
 
+    @property
+    def tile_threads(self) -> int | None:
+        """The threads that share a job's tiles; None on a device where jobs stay whole."""
+        return self.workers.threads if self.tuned_for_cpu else None
+
     def run(self, program: Program, *inputs: Array, threaded: bool = False) -> list[Array]:
         """`threaded` lets ONNX Runtime share the run out, for work too short to tile."""
         session = (self._threaded_sessions if threaded else self._sessions).get(program)

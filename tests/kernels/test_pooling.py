@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from tensorserve import avg_pool3d
 from tensorserve.kernels.errors import LimitError
-from tensorserve.kernels.pooling import lowering as lowerings
-from tensorserve.kernels.pooling.axis_sums import BAND, BLOCKS, SHIFTS
+from tensorserve.kernels.pooling.axis_sums import products
 from tensorserve.kernels.pooling.geometry import lay_out_axes
+from tensorserve.kernels.pooling.lowering import lower
 from tensorserve.kernels.pooling.parameters import PoolParameters
+from tensorserve.kernels.pooling.strategy import Volume, strategies
 from tensorserve.kernels.runtime import get_runtime
 from tests import references
 
@@ -68,25 +69,30 @@ def test_every_lowering_that_applies_is_right(case):
     expected = references.avg_pool3d(x, **parameters)
     assume(expected is not None)
     axes = lay_out_axes(x.shape[-3:], PoolParameters.check(parameters))
-    volume = lowerings.Volume(
-        math.prod(x.shape[:-3]), axes, x.dtype, parameters["divisor_override"]
-    )
-    for rank, method in itertools.product((0, 2, 3), (SHIFTS, BLOCKS, BAND)):
-        if rank and lowerings.native_time(volume, rank) == math.inf:
-            continue
-        sums = tuple(
-            (lines, method if method.nanoseconds(lines) < math.inf else SHIFTS)
-            for lines in lowerings.lines_to_sum(volume, 3 - rank)
-        )
-        got = get_runtime().run(lowerings.emit(volume, lowerings.Strategy(sums, rank)).program, x)[
-            0
+    volume = Volume(math.prod(x.shape[:-3]), axes, x.dtype, parameters["divisor_override"])
+    for strategy in strategies(volume, contained=False):
+        # The cheapest way to do each sum, and then every other way in its place.
+        variants = [strategy.sums] + [
+            (*strategy.sums[:index], other, *strategy.sums[index + 1 :])
+            for index, each in enumerate(strategy.sums)
+            for other in products(each.lines)
         ]
-        assert_pooled(got.reshape(expected.shape), expected, x.dtype)
+        for sums in set(variants) if strategy.nanoseconds < math.inf else ():
+            program, given, made, _ = lower(volume, strategy._replace(sums=sums))
+            [got] = get_runtime().run(program, x.reshape(given))
+            assert got.shape == made
+            assert_pooled(got.reshape(expected.shape), expected, x.dtype)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("spoiler", [np.nan, np.inf, 1e30])
-@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (15, 4), (2, 3), (37, 1)])
+@pytest.mark.parametrize(
+    ("dtype", "spoiler"),
+    [
+        *itertools.product(TOLERANCE, [np.nan, -np.nan, np.inf, -np.inf]),
+        ("float32", 1e30),
+        ("float64", 1e30),
+    ],
+)
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (15, 4), (2, 3), (4, 4), (37, 1)])
 def test_one_bad_value_stays_in_its_windows(dtype, spoiler, kernel, stride):
     x = np.random.default_rng(1).standard_normal((2, 48, 50, 70)).astype(dtype)
     x[1, 20, 3, 41] = spoiler

@@ -1,0 +1,128 @@
+"""Choosing which axes of a volume to sum how, and in what order."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tensorserve.kernels import costs
+from tensorserve.kernels.arrays import FLOAT32, FLOAT64, DType
+from tensorserve.kernels.pooling.axis_sums import MAX_TERMS, AxisSum, Lines, products, shifts
+from tensorserve.kernels.pooling.geometry import Axis
+
+_DEPTH, _HEIGHT, _WIDTH = (0,), (1,), (2,)
+_ORDERS = (
+    (_DEPTH, _HEIGHT, _WIDTH),
+    (_DEPTH, _HEIGHT + _WIDTH),
+    (_HEIGHT + _WIDTH, _DEPTH),
+    (_DEPTH + _HEIGHT, _WIDTH),
+    (_DEPTH + _HEIGHT + _WIDTH,),
+    (_WIDTH, _DEPTH, _HEIGHT),
+    (_WIDTH, _DEPTH + _HEIGHT),
+)
+"""The axes of a group are summed at once."""
+
+
+class Volume(NamedTuple):
+    """A stack of volumes to pool in one run."""
+
+    planes: int
+    axes: tuple[Axis, ...]
+    dtype: DType
+    divisor: int | None
+
+    @property
+    def sum_dtype(self) -> DType:
+        return FLOAT64 if self.dtype == FLOAT64 else FLOAT32
+
+    @property
+    def inputs(self) -> int:
+        return self.planes * math.prod([axis.length for axis in self.axes])
+
+    @property
+    def outputs(self) -> int:
+        return self.planes * math.prod([axis.windows for axis in self.axes])
+
+
+class Strategy(NamedTuple):
+    sums: tuple[AxisSum, ...]
+    native_axes: int = 0
+    """How many trailing axes ONNX Runtime's AveragePool takes after the sums."""
+    nanoseconds: float = 0
+
+    @property
+    def spreads(self) -> bool:
+        """Whether a NaN or infinity may turn other windows than its own into NaN."""
+        return any(each.spreads for each in self.sums)
+
+
+def lines_in_order(volume: Volume, order: tuple[tuple[int, ...], ...]) -> Iterator[Lines]:
+    axes, sizes = volume.axes, [axis.length for axis in volume.axes]
+    for group in order:
+        start, stop = group[0], group[-1] + 1
+        if not all(axis.is_identity for axis in axes[start:stop]):
+            outer = volume.planes * math.prod(sizes[:start])
+            yield Lines(outer, axes[start:stop], math.prod(sizes[stop:]), volume.sum_dtype)
+            sizes[start:stop] = [axis.windows for axis in axes[start:stop]]
+
+
+def _growing_last(volume: Volume) -> tuple[tuple[int, ...], ...]:
+    """With the axes that padding makes longer at the end, nothing outgrows input and output."""
+    grows = [axis.windows > axis.length for axis in volume.axes]
+    return tuple([(index,) for index in sorted(range(3), key=grows.__getitem__)])
+
+
+def plain_strategy(volume: Volume) -> Strategy:
+    return Strategy(tuple(map(shifts, lines_in_order(volume, _growing_last(volume)))))
+
+
+def native_time(volume: Volume, rank: int) -> float:
+    """Infinite where AveragePool cannot take the last `rank` axes."""
+    axes = volume.axes[-rank:]
+    taps = math.prod([axis.kernel for axis in axes])
+    if volume.sum_dtype != FLOAT32 or volume.divisor is not None or taps > MAX_TERMS:
+        return math.inf
+    if any(max(axis.before, axis.after) >= axis.kernel for axis in axes):
+        return math.inf
+    width = axes[-1]
+    rows, lines = volume.outputs // width.windows, taps / width.kernel
+    if all(axis.is_whole and axis.stride == 1 for axis in axes):
+        return costs.NODE + rows * (2 + 0.125 * taps)
+    # The bounds within which ONNX Runtime uses its vector kernel.
+    if width.stride <= 2 and width.span < 2000 and all(axis.kernel <= 32 for axis in axes):
+        loads = lines * (1.5 + width.length // 4 + 1.3 * (width.length % 4))
+        row = 10 + 0.3 * loads + 0.065 * width.kernel * width.length + 0.35 * width.windows
+        return costs.NODE + rows * row * (1 + (lines > 12))
+    return costs.NODE + volume.outputs * (3 + 0.55 * taps + 1.5 * lines)
+
+
+def strategies(volume: Volume, contained: bool) -> Iterator[Strategy]:
+    """With `contained`, only those in which NaN and infinity stay in their windows."""
+    yield Strategy((), 3, native_time(volume, 3))
+    known: dict[Lines, AxisSum | None] = {}
+    finishing = volume.outputs * costs.pass_time(volume.sum_dtype) + 2 * costs.NODE
+
+    def fastest(lines: Lines) -> AxisSum | None:
+        if lines not in known:
+            options: list[AxisSum] = [shifts(lines)] if len(lines.axes) == 1 else []
+            options += [each for each in products(lines) if not (contained and each.spreads)]
+            known[lines] = min(options, key=lambda each: each.nanoseconds, default=None)
+        return known[lines]
+
+    for order, rank in (((_DEPTH,), 2), *((each, 0) for each in (_growing_last(volume), *_ORDERS))):
+        time = native_time(volume, rank) if rank else 0.0
+        found = [fastest(lines) for lines in lines_in_order(volume, order) if time < math.inf]
+        if None not in found:
+            sums = tuple(filter(None, found))
+            time += sum([each.nanoseconds for each in sums]) + finishing * bool(sums)
+            yield Strategy(sums, rank, time)
+
+
+def fastest_strategy(volume: Volume, contained: bool) -> Strategy:
+    # What one pass over the input and output takes; near it, looking further is time lost.
+    least = (volume.inputs + 2 * volume.outputs) * costs.pass_time(volume.sum_dtype) / 2
+    found = []
+    for strategy in strategies(volume, contained):
+        found.append(strategy)
+        if strategy.nanoseconds < 1.2 * least + 4 * costs.NODE:
+            break
+    return min(found, key=lambda each: each.nanoseconds)
