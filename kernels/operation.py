@@ -130,7 +130,9 @@ class Operation(Generic[P]):
     def _check_names(self, tensors: Tensors) -> None:
         if self.inputs and self.inputs[0].group:
             return
-        names = [spec.name for spec in self.inputs]
+        names = self.named_inputs
+        if tensors.keys() == names.keys():
+            return
         for name in tensors:
             if name not in names:
                 raise InvalidValueError(

@@ -21,12 +21,14 @@ from tensorserve.kernels.operation import (
     TensorSpec,
 )
 from tensorserve.kernels.parameters import Boolean, Integer, Parameters, Seed, seed_or_drawn
-from tensorserve.kernels.runtime import Graph, Program, get_runtime
-from tensorserve.kernels.runtime.workers import Tile, split, tile_count
+from tensorserve.kernels.runtime import Graph, Program, Runtime, get_runtime
+from tensorserve.kernels.runtime.workers import Tile, is_short, is_worth_threads, split, tile_count
 
 _GATHER_MIN_WORDS = 10
 """Gather pays about as much to start a block as GatherElements does to move ten words."""
-_WORDS = {8: np.float64, 4: np.float32, 2: np.float16, 1: np.uint8}
+_FEW_BLOCKS = 4096
+"""Gather moves so many in the time it takes to prepare indices and tiles."""
+_WORDS = {np.dtype(name).itemsize: np.dtype(name) for name in ("f8", "f4", "f2", "u1")}
 """Bits are moved, never computed on, so any dtype can travel as these."""
 
 
@@ -38,22 +40,32 @@ def _program(operator: str, word: DType) -> Program:
 
 def reorder(x: Array, axis: int, order: Array) -> Array:
     """`numpy.take` for a valid int64 permutation."""
-    out = np.empty(x.shape, x.dtype)
-    if not out.nbytes:
-        return out
+    if not x.nbytes:
+        return np.empty(x.shape, x.dtype)
     block = math.prod(x.shape[axis + 1 :]) * x.itemsize
-    word = np.dtype(_WORDS[math.gcd(block, 8)])
-    words, length = block // word.itemsize, len(order)
-    source, target = (
-        contiguous(array.reshape(-1).view(word)).reshape(-1, length, words)
-        for array in (contiguous(x), out)
-    )
+    word = _WORDS[math.gcd(block, 8)]
+    words = block // word.itemsize
+    source = contiguous(contiguous(x).reshape(-1).view(word)).reshape(-1, len(order), words)
     runtime = get_runtime()
-    by_block = words >= _GATHER_MIN_WORDS or not runtime.tuned_for_cpu
-    time = source.size * (0.05 * word.itemsize if by_block else 0.7)
+    threads = runtime.tile_threads
+    by_block = words >= _GATHER_MIN_WORDS or source.size // words <= _FEW_BLOCKS
+    time = source.size * (0.05 * word.itemsize + 8 / words if by_block else 0.7)
+    if threads is None or (by_block and is_short(time, 0, threads)):
+        threaded = is_worth_threads(time, threads or 1)
+        [moved] = runtime.run(_program("Gather", word), source, order, threaded=threaded)
+    else:
+        moved = _reorder_in_tiles(runtime, source, order, by_block, time)
+    return moved.reshape(-1).view(x.dtype).reshape(x.shape)
+
+
+def _reorder_in_tiles(
+    runtime: Runtime, source: Array, order: Array, by_block: bool, time: float
+) -> Array:
+    (_, length, words), word = source.shape, source.dtype
+    target = np.empty_like(source)
     # Copying blocks gains nothing from small tiles; single words need an index each.
-    streamed = x.nbytes / 16 if by_block else source.size * 8
-    count = tile_count(time, streamed, runtime.workers.threads) if runtime.tuned_for_cpu else 1
+    streamed = source.nbytes / 16 if by_block else source.size * 8
+    count = tile_count(time, streamed, runtime.workers.threads)
     tiles = [(*tile, slice(None), slice(None))[:2] for tile in split(source.shape[:2], count)]
 
     def word_indices(part: slice, rows: int) -> Array:
@@ -74,7 +86,7 @@ def reorder(x: Array, axis: int, order: Array) -> Array:
         runtime.run_into(_program("GatherElements", word), inputs, into, (1, into.size))
 
     runtime.workers.for_each(move, tiles)
-    return out
+    return target
 
 
 _INDICES = TypeAdapter(list[Annotated[int, Field(strict=True, ge=-(2**63), lt=2**63)]])

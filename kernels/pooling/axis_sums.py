@@ -36,12 +36,6 @@ class Shifts(NamedTuple):
     def spreads(self) -> bool:
         return False
 
-    @property
-    def temporaries(self) -> int:
-        """Elements made on the way, the sums included."""
-        outer, [axis], inner, _ = self.lines
-        return outer * inner * (axis.span * (1 + self.doublings) + 3 * axis.windows)
-
     def emit(self, graph: Graph, x: Value) -> Value:
         outer, [axis], inner, _ = self.lines
         x = graph.reshape(x, outer, axis.length, *[inner] * (inner > 1))
@@ -68,7 +62,9 @@ class Shifts(NamedTuple):
 
 def shifts(lines: Lines) -> Shifts:
     outer, [axis], inner, dtype = lines
-    move = inner * costs.pass_time(dtype) / 2
+    # Its many passes suffer most from a tensor that is not in the nearest caches.
+    far = outer * axis.length * inner * dtype.itemsize > 2**19
+    move = inner * costs.pass_time(dtype) * (0.8 if far else 0.5)
     strided = move + (axis.stride > 1) * (1 if inner == 1 else 4.5)
     padded = axis.before > 0 or axis.after > 0
     options = []
@@ -96,12 +92,6 @@ class Product(NamedTuple):
     def spreads(self) -> bool:
         """Whether a NaN or infinity meets zeros, which turns other windows into NaN."""
         return not all(axis.is_whole for axis in (self.lead, *self.lines.axes[1:]))
-
-    @property
-    def temporaries(self) -> int:
-        outer, axes, inner, _ = self.lines
-        cropped = math.prod([axis.length for axis in axes]) if self.crop else 0
-        return outer * inner * (cropped + math.prod([axis.windows for axis in axes]))
 
     def emit(self, graph: Graph, x: Value, scale: float = 1) -> tuple[Value, tuple[int, ...]]:
         """The sums times `scale`, and their shape."""

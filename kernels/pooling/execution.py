@@ -30,9 +30,10 @@ class _Piece(NamedTuple):
     volume: Volume
 
 
-def _cut(volume: Volume, threads: int, nanoseconds: float, temporary: int) -> list[_Piece]:
+def _cut(volume: Volume, threads: int, nanoseconds: float, temporary: float) -> list[_Piece]:
     """Cut across planes, then depth, then height, as far as needed to stay in cache."""
-    wanted = tile_count(nanoseconds, max(temporary / 2, volume.inputs / 4), threads)
+    # A short stretch of a long axis has faster lowerings than the whole, so slow work is cut too.
+    wanted = tile_count(nanoseconds, max(temporary, volume.inputs / 4, nanoseconds), threads)
     if volume.planes >= wanted and (volume.planes % wanted == 0 or volume.planes >= 3 * threads):
         stacks, wanted = even_slices(volume.planes, wanted), 1
     else:
@@ -75,7 +76,7 @@ class _Route(NamedTuple):
     """None where tiles are faster."""
     threaded: bool = False
     nanoseconds: float = 0
-    temporary_bytes: int = 0
+    temporary_bytes: float = 0
 
 
 class Pooling:
@@ -92,14 +93,12 @@ class Pooling:
         if threads is None:
             return _Route(lower(volume, plain_strategy(volume)))
         strategy = fastest_strategy(volume, contained=False)
-        elements = sum(each.temporaries for each in strategy.sums)
-        time = strategy.nanoseconds
-        if volume.dtype != volume.sum_dtype:
-            elements += volume.inputs + volume.outputs
-            time += 0.15 * (volume.inputs + volume.outputs)
+        casts = volume.dtype != volume.sum_dtype
+        time = strategy.nanoseconds + 0.15 * (volume.inputs + volume.outputs) * casts
+        elements = (0.4 * volume.inputs + 0.7 * volume.outputs) * (bool(strategy.sums) + casts)
         temporary = elements * volume.sum_dtype.itemsize
         # ONNX Runtime shares out its pooling by planes, and leaves slices to one thread.
-        shared = (0.75 if strategy.sums else 1) if volume.planes > 1 else 0.3
+        shared = (0.75 if strategy.sums else 1) if volume.planes > 1 else 0.5 * bool(strategy.sums)
         in_cache = temporary <= 4 * workers.TILE_BYTES
         if in_cache and is_short(time * shared, time * (1 - shared), threads):
             return _Route(lower(volume, strategy), is_worth_threads(time * shared, threads))

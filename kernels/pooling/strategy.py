@@ -123,6 +123,6 @@ def fastest_strategy(volume: Volume, contained: bool) -> Strategy:
     found = []
     for strategy in strategies(volume, contained):
         found.append(strategy)
-        if strategy.nanoseconds < 1.2 * least + 4 * costs.NODE:
+        if strategy.nanoseconds < 1.2 * least * (volume.axes[-1].kernel > 1) + 4 * costs.NODE:
             break
     return min(found, key=lambda each: each.nanoseconds)
