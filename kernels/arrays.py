@@ -1,5 +1,6 @@
 """Array types and the checks that every operation makes on its tensors."""
 
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -35,6 +36,14 @@ def contiguous(array: Array) -> Array:
     """Lay an array out as ONNX Runtime reads it: row-major and aligned."""
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy()
+
+
+def shared_batch(shapes: Iterable[Shape], field: str) -> int:
+    """The length of the first axis, which all must have and agree on."""
+    batches = {shape[:1] for shape in shapes}
+    if len(batches) != 1 or () in batches:
+        raise InvalidValueError(f"the {field} must have the same first axis, the batch", field)
+    return batches.pop()[0]
 
 
 def finite_float32(array: Array, field: str) -> Array:

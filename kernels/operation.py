@@ -1,7 +1,7 @@
 """One declaration of an operation, from which Python, /v1, /v2 and the web page all work."""
 
 from collections.abc import Callable, Generator, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -76,13 +76,14 @@ class Job(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Operation(Generic[P]):
+class Declaration(Generic[P]):
+    """What an operation takes and gives. It can be documented without loading any model."""
+
     name: str
     summary: str
     parameters: type[P]
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    planner: Callable[[Tensors, P], Job]
     example: Mapping[str, Any] = field(default_factory=dict)
     """A working /v1 request."""
     reports: tuple[str, ...] = ()
@@ -94,12 +95,30 @@ class Operation(Generic[P]):
         return {each.name: each for spec in self.inputs for each in spec.members or [spec]}
 
     @cached_property
+    def output_names(self) -> tuple[str, ...]:
+        return (*(spec.name for spec in self.outputs), *self.reports)
+
+    @cached_property
+    def takes_strings(self) -> bool:
+        dtypes = [spec.dtype for spec in self.named_inputs.values()]
+        return any(dtype is not None and dtype.hasobject for dtype in dtypes)
+
+    @cached_property
     def parameter_types(self) -> dict[str, set[str]]:
         """The JSON types that each parameter takes."""
         return {
             name: {option["type"] for option in schema.get("anyOf", [schema])}
             for name, schema in self.parameters.model_json_schema()["properties"].items()
         }
+
+    def planned_by(self, planner: Callable[[Tensors, P], Job]) -> "Operation[P]":
+        declared = {each.name: getattr(self, each.name) for each in fields(Declaration)}
+        return Operation(**declared, planner=planner)
+
+
+@dataclass(frozen=True)
+class Operation(Declaration[P]):
+    planner: Callable[[Tensors, P], Job] = field(kw_only=True)
 
     def plan(self, tensors: Tensors, values: Mapping[str, Any]) -> Job:
         parameters = self.parameters.check(values)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tensorserve.kernels.arrays import shared_batch
 from tensorserve.kernels.errors import InvalidValueError, ModelError
 from tensorserve.kernels.operation import (
     BRIEF_WORK,
@@ -44,7 +45,7 @@ class OnnxModel:
             Parameters,
             tuple(session.inputs.values()),
             tuple(session.outputs.values()),
-            self._plan,
+            planner=self._plan,
         )
         # A warm-up only: many models rightly refuse made-up inputs.
         with suppress(InvalidValueError):
@@ -62,10 +63,7 @@ class OnnxModel:
     def _batchable(self, tensors: Tensors) -> Batchable | None:
         if not self._max_batch_size:
             return None
-        batches = {array.shape[:1] for array in tensors.values()}
-        if len(batches) != 1 or () in batches:
-            raise InvalidValueError("all inputs must have the same first axis, the batch")
-        [rows] = batches.pop()
+        rows = shared_batch([array.shape for array in tensors.values()], "inputs")
         if rows > self._max_batch_size:
             raise InvalidValueError(
                 f"the batch of {rows} is over the model's max_batch_size of {self._max_batch_size}"

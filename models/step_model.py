@@ -7,14 +7,14 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from tensorserve.kernels.arrays import FLOAT32, Array
+from tensorserve.kernels.arrays import FLOAT32, Array, shared_batch
 from tensorserve.kernels.errors import InvalidValueError, LimitError, ModelError, excerpt
 from tensorserve.kernels.operation import (
     BRIEF_WORK,
     WORK_PER_ELEMENT,
     Cost,
+    Declaration,
     Job,
-    Operation,
     Results,
     Tensors,
     TensorSpec,
@@ -58,11 +58,7 @@ class DecodeParameters(Parameters):
     )
 
 
-def _needs_a_model(states: Tensors, parameters: DecodeParameters) -> Job:
-    raise ModelError("decoding needs a step model")
-
-
-DECODE = Operation(
+DECODE = Declaration(
     "decode",
     "Decode token sequences by beam search",
     DecodeParameters,
@@ -72,7 +68,6 @@ DECODE = Operation(
         TensorSpec("lengths", "(batch, beam), with the end token.", np.dtype(np.int64), (-1, -1)),
         TensorSpec("scores", "(batch, beam) log-probabilities.", FLOAT32, (-1, -1)),
     ),
-    _needs_a_model,
     {
         "states": {"h": [[0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8]]},
         "beam_size": 3,
@@ -96,7 +91,7 @@ class StepModel:
         if logits and 0 < logits[-1] <= self._manifest.end_token:
             raise ModelError(f"end_token is outside the vocabulary of {logits[-1]}")
         states = replace(DECODE.inputs[0], members=tuple(self._states))
-        self.operation = replace(DECODE, inputs=(states,), planner=self._plan)
+        self.operation = replace(DECODE, inputs=(states,)).planned_by(self._plan)
 
     def _check_names(self) -> None:
         manifest, session = self._manifest, self._session
@@ -132,11 +127,9 @@ class StepModel:
             )
         for name, array in states.items():
             self._session.check(name, array)
-        batches = {array.shape[:1] for array in states.values()}
-        if len(batches) != 1 or batches & {(), (0,)}:
-            raise InvalidValueError(
-                "the states must share a first, batch axis that is not empty", "states"
-            )
+        batch = shared_batch([array.shape for array in states.values()], "states")
+        if not batch:
+            raise InvalidValueError("the states' batch is empty", "states")
         limit = get_runtime().config.max_decode_steps
         steps = (
             min(_DEFAULT_MAX_STEP_NUM, limit)
@@ -154,7 +147,7 @@ class StepModel:
             ids, final, lengths = dynamic_decode(decoder, dict(states), steps, return_length=True)
             return {"ids": ids, "lengths": lengths, "scores": final.log_probs.astype(np.float32)}
 
-        rows = batches.pop()[0] * parameters.beam_size
+        rows = batch * parameters.beam_size
         held = sum(array.nbytes for array in states.values()) * parameters.beam_size
         held += 4 * rows * self._vocabulary
         step_work = _WORK_PER_STEP + rows * self._weight_bytes / 2 + held / 4 * WORK_PER_ELEMENT

@@ -17,10 +17,12 @@ from starlette.staticfiles import StaticFiles
 from tensorserve.http import openapi, v1, v2
 from tensorserve.http.exchange import SCOPE_KEY, Reply, route
 from tensorserve.http.gateway import Gateway
-from tensorserve.kernels.operation import Operation
+from tensorserve.kernels.operation import Declaration
 from tensorserve.models import step_model
 from tensorserve.models.repository import BUILT_IN, VOICE
-from tensorserve.models.waveflow import WaveFlow
+from tensorserve.models.waveflow.declarations import declarations
+from tensorserve.models.waveflow.model import BUNDLED_VOICE, newest_version
+from tensorserve.models.waveflow.storage import read_config
 from tensorserve.service import Service
 from tensorserve.settings import Settings
 
@@ -43,12 +45,12 @@ async def metrics(request: Request) -> Reply:
     return Reply([await asyncio.to_thread(service.metrics.render)], CONTENT_TYPE_PLAIN_0_0_4)
 
 
-def _documented_operations() -> Iterator[tuple[str, str, Operation[Any]]]:
+def _documented_operations() -> Iterator[tuple[str, str, Declaration[Any]]]:
     """Nothing here comes from the repository, since the document needs no API key."""
     for name, model in BUILT_IN.items():
         yield f"/v1/{name}", name, model.default_operation
-    for task, operation in WaveFlow.load().operations.items():
-        yield f"/v1/models/{{name}}/{task}", VOICE, operation
+    for task in declarations(read_config(newest_version(BUNDLED_VOICE))):
+        yield f"/v1/models/{{name}}/{task.name}", VOICE, task
     yield "/v1/models/{name}/decode", "gru", step_model.DECODE
 
 

@@ -11,7 +11,7 @@ from tensorserve.codecs.protocol_tensors import DTYPES
 from tensorserve.http.exchange import JSON
 from tensorserve.http.v1_codec import DTYPE_NAMES, NPY, NPZ, WAV
 from tensorserve.kernels.contraction.explanation import PlanParameters
-from tensorserve.kernels.operation import Operation, TensorSpec
+from tensorserve.kernels.operation import Declaration, TensorSpec
 
 Schema = dict[str, Any]
 
@@ -107,7 +107,7 @@ def _path_parameters(path: str, model: str) -> list[Schema]:
     ]
 
 
-def _describe(path: str, model: str, operation: Operation[Any]) -> Schema:
+def _describe(path: str, model: str, operation: Declaration[Any]) -> Schema:
     parameters = operation.parameters.model_json_schema()
     request = _object(
         {spec.name: _tensor_schema(spec) for spec in operation.inputs} | parameters["properties"],
@@ -154,7 +154,7 @@ def _describe(path: str, model: str, operation: Operation[Any]) -> Schema:
 
 
 def document(
-    operations: Iterable[tuple[str, str, Operation[Any]]], routes: Iterable[Route]
+    operations: Iterable[tuple[str, str, Declaration[Any]]], routes: Iterable[Route]
 ) -> Schema:
     """`operations` gives each path with an example model; `routes` are listed with less detail."""
     paths: Schema = {

@@ -12,6 +12,8 @@ from tensorserve.kernels.contraction.labels import Sizes
 
 _COPY_CALL = 6000
 """Mostly that a copy cannot be part of a graph, so the steps around it run apart."""
+_MATRIX = 100
+"""Little without threads, but a session that has them wakes them for every matrix."""
 _ALIASED_STRIDE = 512
 """Addresses this many bytes apart share a few cache sets, and evict each other."""
 
@@ -55,7 +57,7 @@ def _swap_time(shape: Shape, dtype: DType) -> float:
         if dtype.itemsize <= 4
         else (0.5 if short <= 32 else 0.9, 3.5)
     )
-    return 2 * costs.NODE + outer * (12 + first * second * each[aliased])
+    return 2 * costs.NODE + outer * (_MATRIX + first * second * each[aliased])
 
 
 def cheapest_move(stored: str, used: str, sizes: Sizes, dtype: DType, storing: bool) -> Move:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tensorserve.kernels.arrays import FLOAT32, FLOAT64, Array, DType
+from tensorserve.kernels.arrays import FLOAT32, FLOAT64, Array, DType, Shape, shared_batch
 from tensorserve.kernels.errors import InvalidValueError
 from tensorserve.kernels.runtime import Graph, Program, get_runtime
 from tensorserve.models.decoding.decoder import Decoder
@@ -73,11 +73,9 @@ class BeamSearchDecoder(Decoder):
         return np.repeat(x, beam_size, axis=0)
 
     def initialize(self, inits: Any) -> tuple[Any, BeamState, Array]:
-        batches: set[tuple[int, ...]] = set()
-        map_leaves(lambda leaf: batches.add(np.shape(leaf)[:1]), inits)
-        if len(batches) != 1 or () in batches:
-            raise InvalidValueError("the initial states must share a first, batch axis", "states")
-        shape = (*batches.pop(), self.beam_size)
+        shapes: list[Shape] = []
+        map_leaves(lambda leaf: shapes.append(np.shape(leaf)), inits)
+        shape = shared_batch(shapes, "states"), self.beam_size
         states = map_leaves(lambda x: np.repeat(np.expand_dims(x, 1), self.beam_size, 1), inits)
         log_probs = np.full(shape, _EXCLUDED, np.float32)
         log_probs[:, 0] = 0

@@ -71,6 +71,10 @@ class NetworkConfig(BaseModel):
         last = rows - 1 if flow < self.n_flows // 2 else rows // 2 - 1
         return [(last - row) % rows for row in range(rows)]
 
+    def default_samples(self, frames: int) -> int:
+        """How much audio a mel gives when no noise sets the length."""
+        return self.condition_length(frames, trimmed=True) // self.n_group * self.n_group
+
     def condition_length(self, frames: int, trimmed: bool) -> int:
         """Samples that `frames` upsample to. PaddleSpeech's synthesis trims every stage."""
         length = frames

@@ -35,6 +35,15 @@ def _tensors(**values: ArrayLike | None) -> dict[str, Array]:
     return {name: as_array(value, name) for name, value in values.items() if value is not None}
 
 
+def newest_version(folder: Path) -> Path:
+    version = [folder, *layout.version_folders(folder).values()][-1]
+    if not (version / layout.MANIFEST).exists():
+        raise ModelError(
+            f"{folder} holds no WaveFlow model; `tensorserve import-waveflow` makes one"
+        )
+    return version
+
+
 class WaveFlow:
     """A vocoder. It keeps no state between calls, so threads may share one."""
 
@@ -46,14 +55,8 @@ class WaveFlow:
     @classmethod
     def load(cls, path: str | PathLike[str] | None = None) -> Self:
         """Load REPOSITORY/NAME's highest version, one version's folder, or the bundled voice."""
-        folder = BUNDLED_VOICE if path is None else Path(path)
-        version = [folder, *layout.version_folders(folder).values()][-1]
-        if not (version / layout.MANIFEST).exists():
-            raise ModelError(
-                f"{folder} holds no WaveFlow model; `tensorserve import-waveflow` makes one"
-            )
         with inference_mode():
-            return cls(*storage.read(version))
+            return cls(*storage.read(newest_version(BUNDLED_VOICE if path is None else Path(path))))
 
     def synthesize(
         self,

@@ -38,8 +38,12 @@ def check_weights(weights: Mapping[str, Array], shapes: Mapping[str, Shape]) -> 
             raise ModelError(f"{name} must hold finite floats")
 
 
+def read_config(version: Path) -> WaveFlowConfig:
+    return layout.validate(WaveFlowConfig, layout.read_manifest(version), layout.MANIFEST)
+
+
 def read(version: Path) -> tuple[WaveFlowConfig, dict[str, Array]]:
-    config = layout.validate(WaveFlowConfig, layout.read_manifest(version), layout.MANIFEST)
+    config = read_config(version)
     try:
         weights = safetensors.numpy.load_file(version / WEIGHTS)
     except (OSError, SafetensorError, TypeError) as error:

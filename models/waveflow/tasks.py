@@ -1,14 +1,13 @@
 """A WaveFlow model's three operations: synthesize, encode and mel."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import BeforeValidator, Field
 
-from tensorserve.kernels.arrays import FLOAT32, Array
+from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.errors import InvalidValueError
 from tensorserve.kernels.operation import (
     WORK_PER_ELEMENT,
@@ -18,26 +17,17 @@ from tensorserve.kernels.operation import (
     Operation,
     Results,
     Tensors,
-    TensorSpec,
 )
-from tensorserve.kernels.parameters import Boolean, Parameters, Seed, plain, seed_or_drawn
+from tensorserve.kernels.parameters import Parameters, seed_or_drawn
 from tensorserve.models.waveflow import signals, streaming
 from tensorserve.models.waveflow.config import LAYERS, WaveFlowConfig
+from tensorserve.models.waveflow.declarations import (
+    MelParameters,
+    SynthesizeParameters,
+    declarations,
+)
 from tensorserve.models.waveflow.flows import Flows
 from tensorserve.models.waveflow.frontend import mel_spectrogram
-
-Sigma = Annotated[float, Field(ge=0, le=100), BeforeValidator(plain)]
-SampleRate = Annotated[int, Field(ge=1000, le=768_000), BeforeValidator(plain)]
-
-
-class SynthesizeParameters(Parameters):
-    sigma: Sigma | None = Field(None, description="Scales the drawn noise. Default: the model's.")
-    seed: Seed | None = Field(None, description="Makes the drawn noise repeatable.")
-    stream: Boolean = Field(False, description="Send a WAV while it is being made.")
-
-
-class MelParameters(Parameters):
-    sample_rate: SampleRate = Field(description="Of the audio, which is resampled if need be.")
 
 
 def _finite(result: Array, field: str) -> Array:
@@ -61,52 +51,14 @@ class Tasks:
         return streaming.measure_overlap(self.flows, self.config) if stored is None else stored
 
     def operations(self) -> dict[str, Operation[Any]]:
-        bands, rate = self.config.data.n_mels, self.config.data.sample_rate
-        frames = next(n for n in range(2, 999) if self._default_samples(n))
-        quiet = [[-6.0] * frames] * bands
-        tone = np.sin(np.arange(self._default_samples(frames)) / 8).round(2).tolist()
-        mel = TensorSpec("mel", f"({bands}, frames), or a batch of them.", FLOAT32, (bands, -1))
-        audio = TensorSpec("audio", "(samples,) or (batch, samples).", FLOAT32, audio=True)
-        z = TensorSpec("z", "Noise in the shape of the audio.", FLOAT32, required=False)
-        operations: list[Operation[Any]] = [
-            Operation(
-                "synthesize",
-                "Turn a mel spectrogram into audio",
-                SynthesizeParameters,
-                (mel, z),
-                (audio,),
-                self._plan_synthesis,
-                {"mel": quiet, "seed": 1},
-                reports=("sample_rate", "seed"),
-            ),
-            Operation(
-                "encode",
-                "Turn audio into noise, and give its likelihood",
-                Parameters,
-                (audio, mel),
-                (
-                    z,
-                    TensorSpec("log_det", "Of the Jacobian, for each item.", FLOAT32),
-                    TensorSpec("log_likelihood", "In nats per sample, for each item.", FLOAT32),
-                ),
-                self._plan_encoding,
-                {"audio": tone, "mel": quiet},
-            ),
-            Operation(
-                "mel",
-                "Make the mel spectrogram that this model expects",
-                MelParameters,
-                (audio,),
-                (mel, audio),
-                self._plan_mel,
-                {"audio": tone, "sample_rate": rate},
-            ),
-        ]
-        return {operation.name: operation for operation in operations}
-
-    def _default_samples(self, frames: int) -> int:
-        layout = self.config.model
-        return layout.condition_length(frames, trimmed=True) // layout.n_group * layout.n_group
+        planners: dict[str, Callable[[Tensors, Any], Job]] = {
+            "synthesize": self._plan_synthesis,
+            "encode": self._plan_encoding,
+            "mel": self._plan_mel,
+        }
+        return {
+            each.name: each.planned_by(planners[each.name]) for each in declarations(self.config)
+        }
 
     def _signal(self, tensors: Tensors, name: str) -> Array:
         mel, layout = tensors["mel"], self.config.model
@@ -124,7 +76,7 @@ class Tasks:
     def _plan_synthesis(self, tensors: Tensors, parameters: SynthesizeParameters) -> Job:
         mel = signals.mel_batch(tensors["mel"], self.config.data.n_mels)
         z = self._signal(tensors, "z") if "z" in tensors else None
-        samples = self._default_samples(mel.shape[2]) if z is None else z.shape[1]
+        samples = self.config.model.default_samples(mel.shape[2]) if z is None else z.shape[1]
         if not samples:
             raise InvalidValueError(f"mel has too few frames ({mel.shape[2]}) for any audio", "mel")
         facts = {"sample_rate": self.config.data.sample_rate}
