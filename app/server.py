@@ -13,6 +13,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from tensorserve.http.application import create_app
+from tensorserve.http.connection import Connection
 from tensorserve.kernels.runtime import Runtime, configure, get_runtime
 from tensorserve.kernels.runtime.providers import choose_device
 from tensorserve.logs import configure_logging
@@ -44,6 +45,7 @@ def serve(settings: Settings) -> None:
             port=settings.port,
             workers=settings.workers,
             lifespan="on",
+            http=f"{Connection.__module__}:{Connection.__name__}",
             ws="none",
             log_config=None,
             access_log=False,
@@ -62,6 +64,7 @@ def worker_app() -> ASGIApp:
     global_pool = settings.model_control or holds_onnx_models(settings.model_repository)
     configure(lambda: Runtime(settings, global_pool))
     get_runtime()
+    Connection.patience = settings.transfer_timeout
     app = create_app(settings, _drain_on_signal)
     # What is loaded by now lives for good, so the collector need not keep walking it.
     gc.freeze()

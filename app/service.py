@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 
+from tensorserve.codecs.json_document import release_parser
 from tensorserve.errors import BusyError
 from tensorserve.kernels.runtime import get_runtime
 from tensorserve.metrics import Metrics
@@ -67,6 +68,7 @@ class Service:
         while True:
             self.admission.interrupt_slow_transfers()
             self.sample_metrics()
+            release_parser()
             if self._large_job_ended:
                 self._large_job_ended = False
                 await asyncio.to_thread(get_runtime().trim)

@@ -59,7 +59,7 @@ class Settings(RuntimeSettings):
     transfer_timeout: float = Field(
         30,
         gt=0,
-        description="Seconds that a transfer may stall or lag behind `min_transfer_rate`.",
+        description="Seconds that headers may take, or a body stall or lag behind the next.",
     )
     min_transfer_rate: ByteSize = Field(ByteSize(16 * 1024), gt=0, description="In bytes a second.")
 

@@ -20,7 +20,7 @@ PEERS = {"Triton": "nvidia-pytriton", "KServe": "kserve", "MLServer": "mlserver"
 SIZES = {"Small": ((1, 1, 4, 4, 4), 16), "Large": ((1, 3, 16, 112, 112), 2)}
 """The input's shape, and the connections."""
 CASES = [(size, form) for size in SIZES for form in ("JSON", "binary")]
-ROUNDS = 3
+ROUNDS = 5
 V2 = "/v2/models/avg_pool3d/infer"
 POOLING = {"kernel_size": 2, "stride": 2}
 JSON = {"Content-Type": "application/json"}

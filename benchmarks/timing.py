@@ -29,8 +29,8 @@ def median_seconds(call: Callable[[], object], budget: float = 0.12) -> float:
     return statistics.median(times)
 
 
-def race(calls: Mapping[str, Callable[[], object]], rounds: int = 2) -> dict[str, float]:
-    """Each call's better median, over rounds in which all take turns."""
+def race(calls: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+    """Each call's best median, over rounds in which all take turns."""
     best: dict[str, float] = {}
     for _ in range(rounds):
         for name, call in calls.items():

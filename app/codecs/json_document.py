@@ -2,6 +2,8 @@
 
 import json
 import math
+import threading
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,9 @@ _SHORT_BYTES = 2048
 _FEW = 8
 """Lists this short, such as shapes and parameters, are simply converted."""
 _BUFFER_TYPES = {"d": np.float64, "i": np.int64, "u": np.uint64}
+_shared_parser = cache(simdjson.Parser)
+"""A new parser spends over a third of its time on being given fresh memory."""
+_parsing = threading.Lock()
 
 
 class Numbers:
@@ -64,12 +69,27 @@ def parse_object(content: bytes | memoryview, max_nesting: int) -> dict[str, Any
     return document
 
 
+def release_parser() -> None:
+    """Give back the memory that the largest recent document took to parse."""
+    _shared_parser.cache_clear()
+
+
+def _parse_with_simdjson(content: bytes | memoryview, as_objects: Any) -> Any:
+    try:
+        # A garbage collection in mid-parse can run Python, and so let another thread in.
+        with _parsing:
+            return _shared_parser().parse(content, as_objects)
+    except RuntimeError:
+        # It refuses while another request still reads its last document.
+        return simdjson.Parser().parse(content, as_objects)
+
+
 def _parse_quickly(content: bytes | memoryview, reader: "_Reader") -> Any:
     """None for what simdjson refuses or would hide: bare NaN, huge integers and ragged arrays."""
     try:
         if len(content) <= _SHORT_BYTES and _is_simple(short := bytes(content), reader.max_nesting):
-            return simdjson.Parser().parse(short, True)
-        document = reader.convert(simdjson.Parser().parse(content), 0)
+            return _parse_with_simdjson(short, True)
+        document = reader.convert(_parse_with_simdjson(content, False), 0)
     except LimitError:
         raise
     except (ValueError, RuntimeError):

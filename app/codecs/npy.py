@@ -6,13 +6,14 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 
 import numpy as np
 from numpy.lib import format as npy_format
 
 from tensorserve.codecs.shapes import declared_shape
 from tensorserve.errors import UnreadableError
-from tensorserve.kernels.arrays import Array, as_array, contiguous
+from tensorserve.kernels.arrays import Array, DType, Shape, as_array, contiguous
 from tensorserve.kernels.errors import InvalidTypeError, TensorserveError
 
 Buffer = bytes | memoryview
@@ -32,11 +33,20 @@ def from_raw_bytes(data: Buffer, dtype: np.dtype[np.generic]) -> Array:
     return np.frombuffer(data, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(data, dtype)
 
 
+@lru_cache(maxsize=128)
+def _read_header(header: bytes) -> tuple[Shape, bool, DType]:
+    """NumPy parses it as Python source, which takes longer than a small request's work."""
+    file = io.BytesIO(header)
+    major, _ = npy_format.read_magic(file)
+    return _HEADER_READERS[min(major, 2)](file)
+
+
 def read_npy(content: Buffer, name: str) -> Array:
-    header = io.BytesIO(content[:_MAX_HEADER_BYTES])
+    # After the magic and the version comes the header's length: 2 bytes in version 1, later 4.
+    text_start = 10 if content[6:7] == b"\x01" else 12
+    data_start = text_start + int.from_bytes(content[8:text_start], "little")
     try:
-        major, _ = npy_format.read_magic(header)
-        shape, fortran, dtype = _HEADER_READERS[min(major, 2)](header)
+        shape, fortran, dtype = _read_header(bytes(content[: min(data_start, _MAX_HEADER_BYTES)]))
     except (
         ValueError,
         KeyError,
@@ -53,7 +63,7 @@ def read_npy(content: Buffer, name: str) -> Array:
         raise InvalidTypeError(
             f"{name} has dtype {dtype.name}; use bool, an integer or a float", name
         )
-    data = memoryview(content)[header.tell() :]
+    data = memoryview(content)[data_start:]
     size = math.prod(declared_shape(shape, name)) * dtype.itemsize
     if len(data) != size:
         raise UnreadableError(
@@ -95,11 +105,16 @@ def read_npz(content: Buffer, allow: Callable[[int, int], None]) -> dict[str, Ar
     return {name: read_npy(each, name[:80]) for name, each in zip(names, contents, strict=True)}
 
 
-def write_npy(array: Array) -> list[Buffer]:
+@lru_cache(maxsize=128)
+def _write_header(shape: Shape, dtype: DType) -> bytes:
     header = io.BytesIO()
-    description = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+    description = {"descr": dtype.str, "fortran_order": False, "shape": shape}
     npy_format.write_array_header_1_0(header, description)
-    return [header.getvalue(), raw_bytes(array)]
+    return header.getvalue()
+
+
+def write_npy(array: Array) -> list[Buffer]:
+    return [_write_header(array.shape, array.dtype), raw_bytes(array)]
 
 
 def write_npz(arrays: Mapping[str, Array]) -> list[Buffer]:

@@ -49,6 +49,13 @@ def _preferred_form(accept: str) -> str:
     return max(options, key=lambda option: option[:2])[2]
 
 
+@lru_cache(maxsize=64)
+def _query_texts(query: bytes) -> tuple[tuple[str, str], ...]:
+    """A repeated name continues a list."""
+    parsed = parse_qs(query.decode(errors="replace"), keep_blank_values=True)
+    return tuple([(name, ",".join(texts)) for name, texts in parsed.items()])
+
+
 def _read_tensor(value: Any, name: str, wanted: DType | None) -> Array:
     if not isinstance(value, dict):
         return json_tensors.read_data(value, wanted, None, name)
@@ -132,11 +139,8 @@ class V1Inference(Inference):
 
     def _add_query(self, parameters: dict[str, Any]) -> None:
         types = self.operation.parameter_types
-        # A repeated name continues a list.
-        for name, texts in parse_qs(
-            self.query.decode(errors="replace"), keep_blank_values=True
-        ).items():
-            value = from_text(",".join(texts), types.get(name, set()))
+        for name, text in _query_texts(self.query):
+            value = from_text(text, types.get(name, set()))
             if name in parameters and not np.array_equal(parameters[name], value):
                 raise InvalidValueError(
                     f"the body and the query disagree on {name[:80]}", name[:80]

@@ -1,65 +1,27 @@
 """Inference requests and responses of the Open Inference Protocol."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from starlette.requests import Request
 
 from tensorserve.codecs import json_tensors
-from tensorserve.codecs.json_document import plain
 from tensorserve.codecs.npy import Buffer
-from tensorserve.codecs.protocol_tensors import DATATYPES, DTYPES, read_binary, write_binary
-from tensorserve.codecs.shapes import declared_shape
+from tensorserve.codecs.protocol_tensors import DATATYPES, read_binary, write_binary
 from tensorserve.codecs.text_parameters import from_text
 from tensorserve.errors import UnreadableError
 from tensorserve.http.body import check_json_size
 from tensorserve.http.exchange import SCOPE_KEY, Reply
 from tensorserve.http.inference import IN_PLACE_BYTES, Decoded, Inference
+from tensorserve.http.v2_envelope import Envelope, open_envelope
 from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.errors import InvalidValueError, excerpt
 from tensorserve.kernels.operation import Job, Operation, Results
 from tensorserve.models.loading import ServedModel
 
 HEADER_LENGTH = "inference-header-content-length"
-_REQUEST_KEYS = {"id", "parameters", "inputs", "outputs", "model_name", "model_version"}
-_JSON_NAMES = {
-    dict: "an object",
-    list: "a list",
-    str: "a string",
-    bool: "true or false",
-    int: "an integer",
-}
-
-
-def _member(container: dict[str, Any], key: str, kind: type, default: Any = None) -> Any:
-    """A member of the protocol's envelope. Without a default it is required."""
-    value = container.get(key)
-    if value is None and default is not None:
-        return default
-    if type(value) is not kind:
-        raise InvalidValueError(f"`{key}` must be {_JSON_NAMES[kind]}", key)
-    return value
-
-
-def _tensor_entries(
-    document: dict[str, Any], key: str, option: str, default: list[Any] | None
-) -> dict[str, Any]:
-    """Inputs or outputs by name. Of their parameters, only `option` is supported."""
-    entries = {}
-    for entry in _member(document, key, list, default):
-        if type(entry) is not dict:
-            raise InvalidValueError(f"each of `{key}` must be an object", key)
-        name = _member(entry, "name", str)
-        if name in entries:
-            raise InvalidValueError(f"`{key}` has {excerpt(name)} twice", name[:80])
-        entry["parameters"] = _member(entry, "parameters", dict, {})
-        for other in entry["parameters"].keys() - {option}:
-            raise InvalidValueError(
-                f"the parameter {excerpt(other)} of {excerpt(name)} is not supported", other[:80]
-            )
-        entries[name] = entry
-    return entries
 
 
 class V2Inference(Inference):
@@ -73,10 +35,10 @@ class V2Inference(Inference):
         if self.json_bytes is not None:
             self.all_json, self.aligned_at = False, self.json_bytes
             # Numbers are read in place, but strings one at a time.
-            if self.json_bytes <= self.brief_bytes and not self._takes_strings():
+            if self.json_bytes <= self.brief_bytes and not model.default_operation.takes_strings:
                 self.brief_bytes = IN_PLACE_BYTES
         self.request_id = ""
-        self.binary_outputs: dict[str, bool] = {}
+        self.binary_outputs: Mapping[str, bool] = {}
         """The outputs to send, and whether each is binary."""
 
     def decode(self, body: memoryview) -> Decoded:
@@ -88,17 +50,14 @@ class V2Inference(Inference):
         document = (
             self._raw_request(len(body)) if self.json_bytes == 0 else self.parse_json(body[:split])
         )
-        for key in document.keys() - _REQUEST_KEYS:
-            raise InvalidValueError(
-                f"unknown key {excerpt(key)}; parameters go in `parameters`", key[:80]
-            )
-        self.request_id = _member(document, "id", str, "").encode(errors="replace").decode()
-        parameters = plain(_member(document, "parameters", dict, {}))
-        binary = self._take_reserved(parameters)
+        envelope, self.request_id, data = open_envelope(document)
+        if 0 < envelope.timeout_microseconds < self.timeout * 1e6:
+            self.timeout = envelope.timeout_microseconds / 1e6
+        parameters = dict(envelope.parameters)
         operation = self._choose_operation(parameters)
-        self._choose_outputs(document, operation, binary)
+        self._choose_outputs(envelope, operation)
 
-        tensors = self._read_inputs(document, body[split:])
+        tensors = self._read_inputs(envelope, data, body[split:])
         types = operation.parameter_types
         for name, value in parameters.items():
             if isinstance(value, str) and "array" in types.get(name, ()):
@@ -108,10 +67,6 @@ class V2Inference(Inference):
             if "array" in types[name]:
                 parameters[name] = tensors.pop(name)
         return Decoded(operation, tensors, parameters)
-
-    def _takes_strings(self) -> bool:
-        inputs = self.model.default_operation.named_inputs
-        return any(spec.dtype is not None and spec.dtype.hasobject for spec in inputs.values())
 
     def _raw_request(self, size: int) -> dict[str, Any]:
         """The request that a body of one input's bytes, with no JSON, stands for."""
@@ -135,24 +90,6 @@ class V2Inference(Inference):
         }
         return {"inputs": [entry], "parameters": {"binary_data_output": True}}
 
-    def _take_reserved(self, parameters: dict[str, Any]) -> bool:
-        """Remove the protocol's own parameters, and give the default for binary outputs."""
-        if not parameters:
-            return False
-        binary: bool = _member(parameters, "binary_data_output", bool, False)
-        microseconds = _member(parameters, "timeout", int, 0)
-        if 0 < microseconds < self.timeout * 1e6:
-            self.timeout = microseconds / 1e6
-        for name in [*parameters]:
-            if name == "priority" or name.startswith(("sequence_", "triton_")):
-                if parameters.pop(name):
-                    raise InvalidValueError(
-                        f"the parameter {excerpt(name)} is not supported", name[:80]
-                    )
-            elif name in ("binary_data_output", "timeout"):
-                del parameters[name]
-        return binary
-
     def _choose_operation(self, parameters: dict[str, Any]) -> Operation[Any]:
         operations = self.model.operations
         task = parameters.pop("task", None) if len(operations) > 1 else None
@@ -162,38 +99,30 @@ class V2Inference(Inference):
             raise InvalidValueError(f"task must be one of: {', '.join(operations)}", "task")
         return operations[task]
 
-    def _choose_outputs(
-        self, document: dict[str, Any], operation: Operation[Any], binary: bool
-    ) -> None:
-        names = [*(spec.name for spec in operation.outputs), *operation.reports]
-        for name, entry in _tensor_entries(document, "outputs", "binary_data", []).items():
+    def _choose_outputs(self, envelope: Envelope, operation: Operation[Any]) -> None:
+        names = operation.output_names
+        for name in envelope.outputs:
             if name not in names:
                 raise InvalidValueError(
                     f"unknown output {excerpt(name)}; the outputs are: {', '.join(names)}",
                     name[:80],
                 )
-            self.binary_outputs[name] = _member(entry["parameters"], "binary_data", bool, binary)
-        self.binary_outputs = self.binary_outputs or dict.fromkeys(names, binary)
+        self.binary_outputs = envelope.outputs or dict.fromkeys(names, envelope.binary_by_default)
         self.json_reply = not any(self.binary_outputs.values())
 
-    def _read_inputs(self, document: dict[str, Any], binary: memoryview) -> dict[str, Array]:
+    def _read_inputs(
+        self, envelope: Envelope, data: list[Any], binary: memoryview
+    ) -> dict[str, Array]:
         tensors = {}
-        for name, entry in _tensor_entries(document, "inputs", "binary_data_size", None).items():
+        for (name, dtype, shape, size), values in zip(envelope.inputs, data, strict=True):
             shown = name[:80]
-            dtype = DTYPES.get(_member(entry, "datatype", str))
-            if dtype is None:
-                raise InvalidValueError(
-                    f"the datatype of {shown} must be one of: {', '.join(DTYPES)}", shown
-                )
-            if dtype.hasobject and not self._takes_strings():
+            if dtype.hasobject and not self.model.default_operation.takes_strings:
                 raise InvalidValueError(f"{shown} is BYTES, but this model takes no strings", shown)
-            shape = declared_shape(plain(entry.get("shape")), shown)
-            if ("binary_data_size" in entry["parameters"]) == (entry.get("data") is not None):
+            if (size is None) == (values is None):
                 raise InvalidValueError(f"{shown} needs either `data` or `binary_data_size`", shown)
-            if not entry["parameters"]:
-                tensors[name] = json_tensors.read_data(entry["data"], dtype, shape, shown)
+            if size is None:
+                tensors[name] = json_tensors.read_data(values, dtype, shape, shown)
                 continue
-            size = _member(entry["parameters"], "binary_data_size", int)
             if not 0 <= size <= len(binary):
                 raise InvalidValueError(
                     f"{shown} has a binary_data_size beyond the {len(binary)} bytes left",

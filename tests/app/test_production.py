@@ -6,14 +6,16 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 import numpy as np
 import psutil
 import pytest
 
+from tensorserve.http.connection import MAX_HEAD_BYTES
 from tests.makers import binary_request, npy, random_mel, write_scaler
 from tests.processes import TENSORSERVE, free_port, running_server, wait_until
 
@@ -76,6 +78,46 @@ def test_a_full_server_refuses_and_slow_uploads_lose_their_places(tight):
         statuses = sorted(connection.recv(12)[-3:] for connection in stalled)
     assert statuses == [b"408"] * 6 + [b"503"]
     assert tight.post("/v1/einsum", **SMALL).status_code == 200
+
+
+def closed_by_server(connection):
+    """Read to the end. A reset also counts, since unread bytes of ours may cause one."""
+    received = b""
+    with suppress(ConnectionError):
+        while chunk := connection.recv(4096):
+            received += chunk
+    return received
+
+
+@pytest.mark.parametrize("answered_before", [False, True])
+@pytest.mark.parametrize("unfinished", [b"POST /v1/einsum HTTP/1.1\r\nHost: te", b"\r\n"])
+def test_headers_that_never_end_lose_their_connection(tight, answered_before, unfinished):
+    with socket.create_connection(("127.0.0.1", tight.port), timeout=20) as connection:
+        if answered_before:
+            connection.sendall(b"GET /v2/health/live HTTP/1.1\r\nHost: test\r\n\r\n")
+            assert connection.recv(4096).endswith(b'{"live":true}')
+        connection.sendall(unfinished)
+        assert closed_by_server(connection) == b""
+
+
+def test_headers_may_come_in_parts_and_an_idle_connection_outlasts_their_deadline(tight):
+    with socket.create_connection(("127.0.0.1", tight.port), timeout=20) as connection:
+        for pause in (2.5, 0):
+            connection.sendall(b"GET /v2/health/live HTTP/1.1\r\nHo")
+            time.sleep(0.05)
+            connection.sendall(b"st: test\r\n\r\n")
+            assert connection.recv(4096).endswith(b'{"live":true}')
+            time.sleep(pause)
+
+
+def test_a_connection_that_never_speaks_is_closed_and_huge_headers_are_refused():
+    with running_server(keep_alive_timeout=1) as server:
+        address = ("127.0.0.1", server.port)
+        with socket.create_connection(address, timeout=20) as connection:
+            assert closed_by_server(connection) == b""
+        with socket.create_connection(address, timeout=20) as connection:
+            connection.sendall(b"GET / HTTP/1.1\r\nX: ".ljust(MAX_HEAD_BYTES + 1, b"x"))
+            assert b"headers are over" in closed_by_server(connection)
 
 
 def test_deadlines_stop_running_work(tight):

@@ -162,3 +162,16 @@ def changed(**changes):
 def test_invalid_requests_get_400(server, request_, cause):
     response = server.post("/v2/models/scale/infer", **request_)
     assert (response.status_code, cause in response.json()["error"]) == (400, True), response.text
+
+
+def test_a_repeated_envelope_keeps_each_request_s_own_data_id_and_types(server):
+    def pool(data, divisor, name):
+        tensor = {"name": "x", "datatype": "FP32", "shape": [1, 1, 1, 1], "data": [data]}
+        text = json.dumps({"id": name, "inputs": [tensor], "parameters": {"divisor_override": "?"}})
+        return server.post("/v2/models/avg_pool3d/infer", content=text.replace('"?"', divisor))
+
+    for data, divisor in ((3, "1"), (5, "1"), (7, "null")):
+        reply = pool(data, divisor, f"r{data}").json()
+        assert (reply["id"], reply["outputs"][0]["data"]) == (f"r{data}", [data])
+    for divisor in ("true", "1.0", "1e999"):
+        assert pool(3, divisor, "r").json()["field"] == "divisor_override"
