@@ -1,5 +1,6 @@
 """avg_pool3d, einsum and shuffle_dim from Python, beside NumPy, PyTorch and ONNX Runtime."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 from statistics import geometric_mean
@@ -9,7 +10,7 @@ import onnxruntime as ort
 import torch
 
 import tensorserve
-from benchmarks.timing import once, race, table, workloads
+from benchmarks.timing import PAUSE_SECONDS, once, race, start_runtime, table, workloads
 from tensorserve.kernels.runtime import get_runtime
 from tests.makers import one_node_model
 
@@ -95,6 +96,8 @@ SUITES = {
     "shuffle_dim": shuffle_case,
     "avg_pool3d_varied": pooling_case,
     "einsum_varied": einsum_case,
+    "avg_pool3d_unseen": pooling_case,
+    "einsum_unseen": einsum_case,
 }
 
 
@@ -109,10 +112,12 @@ def check_agreement(label: str, calls: Calls) -> None:
 def run_suite(name: str) -> tuple[str, dict[str, float]]:
     """The suite's report, and the geometric mean of the speed-up over each peer."""
     torch.set_num_threads(get_runtime().config.threads)
+    start_runtime()
     rows, timings, names = [], [], []
     for case in workloads(name):
         label, offered = SUITES[name](case)
         names, calls = list(offered), {peer: call for peer, call in offered.items() if call}
+        time.sleep(PAUSE_SECONDS)
         first = once(calls[OURS])
         check_agreement(label, calls)
         timings.append(times := race(calls))

@@ -14,7 +14,7 @@ import numpy as np
 
 import tensorserve
 from benchmarks import serving
-from benchmarks.timing import once, table
+from benchmarks.timing import once, start_runtime, table
 from benchmarks.wrk import requests_per_second
 from tests.makers import binary_request, minilm_inputs, npy, random_mel, write_minilm
 from tests.processes import ROOT, TENSORSERVE, free_port, launched, peak_megabytes, running_server
@@ -44,6 +44,7 @@ def new_shapes() -> str:
             return partial(tensorserve.einsum, parameters["equation"], *tensors.values())
         return partial(getattr(tensorserve, name), tensors["x"], **parameters)
 
+    start_runtime()
     rows = []
     with running_server() as server:
 

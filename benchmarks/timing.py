@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+import tensorserve
+
 WORKLOADS = Path(__file__).parent / "workloads"
 MANUAL = Path(__file__).parent.parent / "docs" / "performance.md"
 PAUSE_SECONDS = 0.12
@@ -14,6 +16,11 @@ PAUSE_SECONDS = 0.12
 
 def workloads(name: str) -> list[dict]:
     return [json.loads(line) for line in (WORKLOADS / f"{name}.jsonl").read_text().splitlines()]
+
+
+def start_runtime() -> None:
+    """A process's first call also starts ONNX Runtime, which is no cost of its shape."""
+    tensorserve.einsum("i,i", [1], [1])
 
 
 def once(call: Callable[[], object]) -> float:

@@ -36,18 +36,20 @@ def _axes(source: str, target: str) -> tuple[int, ...]:
     return tuple(map(source.index, target))
 
 
-def _threads_share(steps: Sequence[Step], sizes: Sizes) -> float:
+def _threads_share(steps: Sequence[Step], sizes: Sizes, compute: DType) -> float:
     """The nanoseconds that ONNX Runtime's own threads would divide among them."""
     shared = 0.0
     for step in steps:
         layout, moves, arithmetic, _ = step.choice
-        swapped = sum(sizes[move.swap[0]] for move in moves if move.swap)
         if not layout.is_matmul:
             # Its threads take only some broadcasts.
             shared += 0.6 * arithmetic
         elif max(sizes.shape(layout.product[-2:])) >= _SHARED_SIDE or layout.product[:-2]:
             shared += arithmetic
-        shared -= 2 * swapped * _THREADED_SWAP_NANOSECONDS
+        for move in moves:
+            if move.swap and compute.itemsize <= 4:
+                waking = 2 * sizes[move.swap[0]] * _THREADED_SWAP_NANOSECONDS
+                shared += 0.2 * sizes[move.staged] - waking
     return max(shared, 0.0)
 
 
@@ -156,12 +158,17 @@ Stage = JoinedSteps | TiledStep
 def _tiling(tiler: Tiler) -> Tiling | None:
     """None where the step ends sooner whole."""
     step, threads = tiler.step, tiler.threads
-    shared = _threads_share([step], tiler.sizes)
+    shared = _threads_share([step], tiler.sizes, tiler.compute)
     spill = spill_nanoseconds(temporary_bytes(*tiler[:4]))
-    if is_short(shared, step.choice.nanoseconds - shared + spill, threads):
+    whole = shared, step.choice.nanoseconds - shared + spill / 2
+    if is_short(*whole, threads):
         return None
     tiling = tiler.best()
-    return tiling if tiling.parts else None
+    # The pieces may copy and pack again what the whole would do once.
+    fits = tiler.estimate({}).excess <= 1
+    if not tiling.parts or (fits and is_short(*whole, threads, tiling.nanoseconds)):
+        return None
+    return tiling
 
 
 def schedule(
@@ -177,7 +184,7 @@ def schedule(
 
     def close() -> None:
         if joined:
-            threaded = is_worth_threads(_threads_share(joined, sizes), threads or 1)
+            threaded = is_worth_threads(_threads_share(joined, sizes, compute), threads or 1)
             stages.append(JoinedSteps(lower(joined, sizes, compute, dtypes), sizes, threaded))
             joined.clear()
 

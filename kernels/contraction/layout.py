@@ -78,16 +78,22 @@ class Pair:
         if self.is_long_dot():
             return [self.estimate(self._broadcast(self._as_stored + self.summed))]
         good_enough = 1.3 * self._least_time()
-        choices: dict[Layout, Choice] = {}
+        # A result that later steps use is wanted in more than one order.
+        wanted = 1 if self.ordered or good_enough < 4 * costs.NODE else 2
+        best: dict[str, Choice] = {}
+        seen, good = set(), set()
         for layout in self.candidates():
-            if layout not in choices:
-                choices[layout] = choice = self.estimate(layout)
-                if choice.nanoseconds <= good_enough and not choice.moving_nanoseconds:
+            if layout in seen:
+                continue
+            seen.add(layout)
+            choice, order = self.estimate(layout), "" if self.ordered else "".join(layout.product)
+            if order not in best or choice.nanoseconds < best[order].nanoseconds:
+                best[order] = choice
+            if choice.nanoseconds <= good_enough and not choice.moving_nanoseconds:
+                good.add(order)
+                if len(good) == wanted:
                     break
-        by_order: dict[str, Choice] = {}
-        for choice in sorted(choices.values(), key=lambda choice: choice.nanoseconds):
-            by_order.setdefault("" if self.ordered else "".join(choice.layout.product), choice)
-        return list(by_order.values())
+        return sorted(best.values(), key=lambda choice: choice.nanoseconds)
 
     def plain(self) -> Choice:
         """One batched matrix product, whatever it takes to transpose."""

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorserve.kernels import costs
-from tensorserve.kernels.arrays import Array, DType
+from tensorserve.kernels.arrays import Array, DType, Shape
 from tensorserve.kernels.pooling.geometry import Axis
 from tensorserve.kernels.runtime import Graph, Value
+from tensorserve.kernels.sums import sum_middle
 
 MAX_TERMS = 1024
 """In one running sum. Longer ones drift, so larger windows are summed an axis at a time."""
@@ -36,7 +37,7 @@ class Shifts(NamedTuple):
     def spreads(self) -> bool:
         return False
 
-    def emit(self, graph: Graph, x: Value) -> Value:
+    def emit(self, graph: Graph, x: Value) -> tuple[Value, Shape]:
         outer, [axis], inner, _ = self.lines
         x = graph.reshape(x, outer, axis.length, *[inner] * (inner > 1))
         if axis.before > 0 or axis.after > 0:
@@ -57,7 +58,7 @@ class Shifts(NamedTuple):
         total = terms[0]
         for term in terms[1:]:
             total = graph.op("Add", total, term)
-        return total
+        return total, (outer, axis.windows, *[inner] * (inner > 1))
 
 
 def shifts(lines: Lines) -> Shifts:
@@ -93,7 +94,7 @@ class Product(NamedTuple):
         """Whether a NaN or infinity meets zeros, which turns other windows into NaN."""
         return not all(axis.is_whole for axis in (self.lead, *self.lines.axes[1:]))
 
-    def emit(self, graph: Graph, x: Value, scale: float = 1) -> tuple[Value, tuple[int, ...]]:
+    def emit(self, graph: Graph, x: Value, scale: float = 1) -> tuple[Value, Shape]:
         """The sums times `scale`, and their shape."""
         outer, (first, *others), inner, dtype = self.lines
         weights = _membership(self.lead) * dtype.type(scale)
@@ -117,10 +118,8 @@ def _membership(axis: Axis) -> Array:
     return (offsets >= 0) & (offsets < axis.kernel)
 
 
-def products(lines: Lines) -> Iterator[Product]:
+def _products(lines: Lines) -> Iterator[Product]:
     outer, (first, *others), inner, dtype = lines
-    if math.prod([axis.kernel for axis in lines.axes]) > MAX_TERMS:
-        return
     length = math.prod([axis.length for axis in others])
     windows = math.prod([axis.windows for axis in others])
     leads: list[tuple[Axis, int | None]] = [(first, None)]
@@ -146,4 +145,31 @@ def products(lines: Lines) -> Iterator[Product]:
         yield Product(lines, lead, crop, time)
 
 
-AxisSum = Shifts | Product
+class Total(NamedTuple):
+    """Sum trailing axes that one window covers whole."""
+
+    lines: Lines
+    nanoseconds: float
+
+    @property
+    def spreads(self) -> bool:
+        return False
+
+    def emit(self, graph: Graph, x: Value) -> tuple[Value, Shape]:
+        outer, axes, inner, dtype = self.lines
+        return sum_middle(graph, x, outer, math.prod([axis.length for axis in axes]), inner, dtype)
+
+
+AxisSum = Shifts | Product | Total
+
+
+def axis_sums(lines: Lines) -> list[AxisSum]:
+    """Every way that applies."""
+    outer, axes, inner, dtype = lines
+    ways: list[AxisSum] = [shifts(lines)] if len(axes) == 1 else []
+    terms = math.prod([axis.kernel for axis in axes])
+    if terms <= MAX_TERMS:
+        ways += _products(lines)
+        if inner == 1 and all(axis.is_whole for axis in axes):
+            ways.append(Total(lines, costs.sum_time(outer, terms, 1, dtype) + 4 * costs.NODE))
+    return ways

@@ -42,7 +42,7 @@ def lower(volume: Volume, strategy: Strategy) -> Lowered:
             x, shape = each.emit(graph, x, scale)
             uniform *= scale
         else:
-            x, shape = each.emit(graph, x), None
+            x, shape = each.emit(graph, x)
     full_shape = (volume.planes, *[axis.windows for axis in volume.axes])
     input_shape: Shape = (-1,)
     if rank:

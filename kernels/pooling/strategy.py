@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from tensorserve.kernels import costs
 from tensorserve.kernels.arrays import FLOAT32, FLOAT64, DType
-from tensorserve.kernels.pooling.axis_sums import MAX_TERMS, AxisSum, Lines, products, shifts
+from tensorserve.kernels.pooling.axis_sums import MAX_TERMS, AxisSum, Lines, axis_sums, shifts
 from tensorserve.kernels.pooling.geometry import Axis
 
+_Order = tuple[tuple[int, ...], ...]
 _DEPTH, _HEIGHT, _WIDTH = (0,), (1,), (2,)
-_ORDERS = (
+_ORDERS: tuple[_Order, ...] = (
     (_DEPTH, _HEIGHT, _WIDTH),
     (_DEPTH, _HEIGHT + _WIDTH),
     (_HEIGHT + _WIDTH, _DEPTH),
@@ -55,7 +56,7 @@ class Strategy(NamedTuple):
         return any(each.spreads for each in self.sums)
 
 
-def lines_in_order(volume: Volume, order: tuple[tuple[int, ...], ...]) -> Iterator[Lines]:
+def lines_in_order(volume: Volume, order: _Order) -> Iterator[Lines]:
     axes, sizes = volume.axes, [axis.length for axis in volume.axes]
     for group in order:
         start, stop = group[0], group[-1] + 1
@@ -65,7 +66,7 @@ def lines_in_order(volume: Volume, order: tuple[tuple[int, ...], ...]) -> Iterat
             sizes[start:stop] = [axis.windows for axis in axes[start:stop]]
 
 
-def _growing_last(volume: Volume) -> tuple[tuple[int, ...], ...]:
+def _growing_last(volume: Volume) -> _Order:
     """With the axes that padding makes longer at the end, nothing outgrows input and output."""
     grows = [axis.windows > axis.length for axis in volume.axes]
     return tuple([(index,) for index in sorted(range(3), key=grows.__getitem__)])
@@ -91,38 +92,43 @@ def native_time(volume: Volume, rank: int) -> float:
     if width.stride <= 2 and width.span < 2000 and all(axis.kernel <= 32 for axis in axes):
         loads = lines * (1.5 + width.length // 4 + 1.3 * (width.length % 4))
         row = 10 + 0.3 * loads + 0.065 * width.kernel * width.length + 0.35 * width.windows
-        return costs.NODE + rows * row * (1 + (lines > 12))
+        # A window's rows are read side by side, and many of them evict each other.
+        return costs.NODE + rows * row * max(1, min(lines / 7, 3))
     return costs.NODE + volume.outputs * (3 + 0.55 * taps + 1.5 * lines)
 
 
-def strategies(volume: Volume, contained: bool) -> Iterator[Strategy]:
-    """With `contained`, only those in which NaN and infinity stay in their windows."""
-    yield Strategy((), 3, native_time(volume, 3))
-    known: dict[Lines, AxisSum | None] = {}
-    finishing = volume.outputs * costs.pass_time(volume.sum_dtype) + 2 * costs.NODE
-
-    def fastest(lines: Lines) -> AxisSum | None:
-        if lines not in known:
-            options: list[AxisSum] = [shifts(lines)] if len(lines.axes) == 1 else []
-            options += [each for each in products(lines) if not (contained and each.spreads)]
-            known[lines] = min(options, key=lambda each: each.nanoseconds, default=None)
-        return known[lines]
-
-    for order, rank in (((_DEPTH,), 2), *((each, 0) for each in (_growing_last(volume), *_ORDERS))):
-        time = native_time(volume, rank) if rank else 0.0
-        found = [fastest(lines) for lines in lines_in_order(volume, order) if time < math.inf]
-        if None not in found:
-            sums = tuple(filter(None, found))
-            time += sum([each.nanoseconds for each in sums]) + finishing * bool(sums)
-            yield Strategy(sums, rank, time)
+def orders(volume: Volume) -> list[tuple[_Order, int]]:
+    """The sums to consider, each with the count of axes that AveragePool then takes."""
+    plain = dict.fromkeys([_growing_last(volume), *_ORDERS])
+    return [((), 3), ((_DEPTH,), 2), *[(order, 0) for order in plain]]
 
 
 def fastest_strategy(volume: Volume, contained: bool) -> Strategy:
-    # What one pass over the input and output takes; near it, looking further is time lost.
-    least = (volume.inputs + 2 * volume.outputs) * costs.pass_time(volume.sum_dtype) / 2
-    found = []
-    for strategy in strategies(volume, contained):
-        found.append(strategy)
-        if strategy.nanoseconds < 1.2 * least * (volume.axes[-1].kernel > 1) + 4 * costs.NODE:
+    """With `contained`, the fastest in which NaN and infinity stay in their windows."""
+    outputs, each_pass = volume.outputs, costs.pass_time(volume.sum_dtype)
+    # About what summing axis by axis takes at best, where the width has to be summed too.
+    good_enough = 4 * costs.NODE + (volume.inputs + outputs) * each_pass * (
+        volume.axes[-1].kernel > 1
+    )
+    known: dict[Lines, AxisSum | None] = {}
+    best = Strategy((), 0, math.inf)
+    for order, rank in orders(volume):
+        time = native_time(volume, rank) if rank else 0.0
+        time += (outputs * each_pass + 2 * costs.NODE) * bool(order)
+        sums = []
+        for lines in lines_in_order(volume, order):
+            if time >= best.nanoseconds:
+                break
+            if lines not in known:
+                options = [each for each in axis_sums(lines) if not (contained and each.spreads)]
+                known[lines] = min(options, key=lambda each: each.nanoseconds, default=None)
+            if (fastest := known[lines]) is None:
+                time = math.inf
+                break
+            sums.append(fastest)
+            time += fastest.nanoseconds
+        if time < best.nanoseconds:
+            best = Strategy(tuple(sums), rank, time)
+        if best.nanoseconds < good_enough:
             break
-    return min(found, key=lambda each: each.nanoseconds)
+    return best

@@ -94,14 +94,15 @@ def tile_count(nanoseconds: float, streamed_bytes: float, threads: int) -> int:
     return useful * max(1, round(streamed_bytes / TILE_BYTES / useful))
 
 
-def is_short(shared: float, serial: float, threads: int) -> bool:
-    """Whether a job ends sooner whole than in tiles. Both times are in nanoseconds.
+def is_short(shared: float, serial: float, threads: int, tiled: float | None = None) -> bool:
+    """Whether a job ends sooner whole than in tiles. Times are in nanoseconds.
 
-    ONNX Runtime's threads wake faster than ours, but take only the `shared` part.
+    ONNX Runtime's threads wake faster than ours, but take only the `shared` part. Unless
+    their time is given, the tiles are taken to share all of the work evenly.
     """
     whole = shared / min(threads, SHORT_JOB_THREADS) + serial
-    tiled = (shared + serial) / threads + PARALLEL_NANOSECONDS
-    return whole <= tiled and whole < 30 * PARALLEL_NANOSECONDS
+    tiled = tiled or (shared + serial) / threads
+    return whole <= tiled + PARALLEL_NANOSECONDS and whole < 30 * PARALLEL_NANOSECONDS
 
 
 def is_worth_threads(nanoseconds: float, threads: int) -> bool:

@@ -8,11 +8,17 @@ from hypothesis import strategies as st
 
 from tensorserve import avg_pool3d
 from tensorserve.kernels.errors import LimitError
-from tensorserve.kernels.pooling.axis_sums import products
+from tensorserve.kernels.pooling.axis_sums import axis_sums
 from tensorserve.kernels.pooling.geometry import lay_out_axes
 from tensorserve.kernels.pooling.lowering import lower
 from tensorserve.kernels.pooling.parameters import PoolParameters
-from tensorserve.kernels.pooling.strategy import Volume, strategies
+from tensorserve.kernels.pooling.strategy import (
+    Strategy,
+    Volume,
+    lines_in_order,
+    native_time,
+    orders,
+)
 from tensorserve.kernels.runtime import get_runtime
 from tests import references
 
@@ -70,15 +76,14 @@ def test_every_lowering_that_applies_is_right(case):
     assume(expected is not None)
     axes = lay_out_axes(x.shape[-3:], PoolParameters.check(parameters))
     volume = Volume(math.prod(x.shape[:-3]), axes, x.dtype, parameters["divisor_override"])
-    for strategy in strategies(volume, contained=False):
-        # The cheapest way to do each sum, and then every other way in its place.
-        variants = [strategy.sums] + [
-            (*strategy.sums[:index], other, *strategy.sums[index + 1 :])
-            for index, each in enumerate(strategy.sums)
-            for other in products(each.lines)
-        ]
-        for sums in set(variants) if strategy.nanoseconds < math.inf else ():
-            program, given, made, _ = lower(volume, strategy._replace(sums=sums))
+    for order, rank in orders(volume):
+        ways = [axis_sums(lines) for lines in lines_in_order(volume, order)]
+        if not all(ways) or (rank and native_time(volume, rank) == math.inf):
+            continue
+        # Each way of each sum appears at least once.
+        for turn in range(max(map(len, ways), default=1)):
+            sums = tuple(each[turn % len(each)] for each in ways)
+            program, given, made, _ = lower(volume, Strategy(sums, rank))
             [got] = get_runtime().run(program, x.reshape(given))
             assert got.shape == made
             assert_pooled(got.reshape(expected.shape), expected, x.dtype)
