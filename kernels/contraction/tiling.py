@@ -62,8 +62,13 @@ class Tiler(NamedTuple):
     threads: int
 
     def best(self) -> Tiling:
+        whole = self.estimate({})
+        tiling = min(self._greedy(whole), self._square(whole), key=_within_bounds_and_quick)
+        # A piece's proportions may favour another layout than the whole's.
+        return min(tiling, self.estimate(tiling.parts, anew=True), key=_within_bounds_and_quick)
+
+    def _greedy(self, tiling: Tiling) -> Tiling:
         """Keep cutting the label that helps most, for as long as that helps or is needed."""
-        tiling = self.estimate({})
         while finer := [self.estimate(parts) for parts in self._refinements(tiling.parts)]:
             if tiling.excess > 1:
                 smaller = [each for each in finer if each.excess < 0.9 * tiling.excess]
@@ -73,19 +78,35 @@ class Tiler(NamedTuple):
             if not needed and quickest.nanoseconds >= tiling.nanoseconds:
                 break
             tiling = quickest
-        # A piece's proportions may favour another layout than the whole's.
-        return min(tiling, self.estimate(tiling.parts, anew=True), key=_within_bounds_and_quick)
+        return tiling
+
+    def _square(self, tiling: Tiling) -> Tiling:
+        """Keep cutting a piece's longest side, until the piece is within bounds.
+
+        Cutting a huge product's columns pays only after many cuts, so the greedy search
+        ends in thin strips of rows, each of which reads the whole other matrix.
+        """
+
+        def sides(parts: dict[str, int]) -> list[float]:
+            return sorted(
+                (self.sizes[label] / parts.get(label, 1) for label in labels), reverse=True
+            )
+
+        labels = set("".join(self.step.terms))
+        while tiling.excess > 1 and (finer := list(self._refinements(tiling.parts))):
+            tiling = self.estimate(min(finer, key=sides))
+        return tiling
 
     def _refinements(self, parts: dict[str, int]) -> Iterator[dict[str, int]]:
         sizes, step = self.sizes, self.step
         factor = _next_factor(math.prod(parts.values()), self.threads)
-        large = max(map(sizes.__getitem__, step.terms))
         summed = without(step.terms[0], step.result)
+        # Every cut through a summed label adds a whole partial result.
+        room = max(*(sizes[term] / 4 for term in step.terms), workers.TILE_BYTES)
         for label in step.result + summed:
             finer = {**parts, label: min(sizes[label], parts.get(label, 1) * factor)}
-            # Every cut through a summed label adds a whole partial result.
             partial_sums = math.prod([finer.get(each, 1) for each in summed])
-            if finer != parts and partial_sums <= max(self.threads, large / 4 / sizes[step.result]):
+            if finer != parts and (partial_sums == 1 or partial_sums * sizes[step.result] <= room):
                 yield finer
 
     def estimate(self, parts: dict[str, int], anew: bool = False) -> Tiling:

@@ -12,7 +12,7 @@ from tensorserve.kernels.contraction.execution import JoinedSteps, TiledStep
 from tensorserve.kernels.contraction.labels import Sizes
 from tensorserve.kernels.contraction.layout import Pair
 from tensorserve.kernels.contraction.lowering import lower
-from tensorserve.kernels.contraction.plan import Step
+from tensorserve.kernels.contraction.plan import Step, plan_steps
 from tensorserve.kernels.contraction.tiling import Tiler
 from tensorserve.kernels.errors import LimitError
 
@@ -141,6 +141,16 @@ def test_sizes_at_which_the_tuned_layouts_win(equation, sizes, dtype):
     terms = equation.partition("->")[0].split(",")
     operands = [operand([sizes[c] for c in term], dtype, seed) for seed, term in enumerate(terms)]
     assert_like_numpy(equation, *operands, optimize=len(terms) > 2)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_a_huge_product_is_cut_along_both_sides_of_its_result(dtype):
+    sizes, compute = Sizes(dict.fromkeys("ijk", 8000)), np.dtype("f4")
+    [step] = plan_steps(["ij", "jk"], "ik", sizes, compute, True)
+    tiling = Tiler(step, sizes, compute, dict.fromkeys(range(3), np.dtype(dtype)), 2).best()
+    assert tiling.excess <= 1
+    assert tiling.parts.keys() == {"i", "k"}
+    assert max(tiling.parts.values()) <= 2 * min(tiling.parts.values())
 
 
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "i4", "u4", "i8", "u8"])
