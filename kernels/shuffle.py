@@ -1,15 +1,13 @@
 """shuffle_dim: reorder one axis."""
 
-import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field, PlainValidator, TypeAdapter, WithJsonSchema
 
-from tensorserve.kernels.arrays import Array, DType, as_array, contiguous
+from tensorserve.kernels.arrays import Array, as_array
 from tensorserve.kernels.errors import InvalidTypeError, InvalidValueError
 from tensorserve.kernels.operation import (
     WORK_PER_ELEMENT,
@@ -21,73 +19,7 @@ from tensorserve.kernels.operation import (
     TensorSpec,
 )
 from tensorserve.kernels.parameters import Boolean, Integer, Parameters, Seed, seed_or_drawn
-from tensorserve.kernels.runtime import Graph, Program, Runtime, get_runtime
-from tensorserve.kernels.runtime.workers import Tile, is_short, is_worth_threads, split, tile_count
-
-_GATHER_MIN_WORDS = 10
-"""Gather pays about as much to start a block as GatherElements does to move ten words."""
-_FEW_BLOCKS = 4096
-"""Gather moves so many in the time it takes to prepare indices and tiles."""
-_WORDS = {np.dtype(name).itemsize: np.dtype(name) for name in ("f8", "f4", "f2", "u1")}
-"""Bits are moved, never computed on, so any dtype can travel as these."""
-
-
-@cache
-def _program(operator: str, word: DType) -> Program:
-    graph = Graph()
-    return graph.finish(graph.op(operator, graph.input(word), graph.input(np.int64), axis=1))
-
-
-def reorder(x: Array, axis: int, order: Array) -> Array:
-    """`numpy.take` for a valid int64 permutation."""
-    if not x.nbytes:
-        return np.empty(x.shape, x.dtype)
-    block = math.prod(x.shape[axis + 1 :]) * x.itemsize
-    word = _WORDS[math.gcd(block, 8)]
-    words = block // word.itemsize
-    source = contiguous(contiguous(x).reshape(-1).view(word)).reshape(-1, len(order), words)
-    runtime = get_runtime()
-    threads = runtime.tile_threads
-    by_block = words >= _GATHER_MIN_WORDS or source.size // words <= _FEW_BLOCKS
-    time = source.size * (0.05 * word.itemsize + 8 / words if by_block else 0.7)
-    if threads is None or (by_block and is_short(time, 0, threads)):
-        threaded = is_worth_threads(time, threads or 1)
-        [moved] = runtime.run(_program("Gather", word), source, order, threaded=threaded)
-    else:
-        moved = _reorder_in_tiles(runtime, source, order, by_block, time)
-    return moved.reshape(-1).view(x.dtype).reshape(x.shape)
-
-
-def _reorder_in_tiles(
-    runtime: Runtime, source: Array, order: Array, by_block: bool, time: float
-) -> Array:
-    (_, length, words), word = source.shape, source.dtype
-    target = np.empty_like(source)
-    # Copying blocks gains nothing from small tiles; single words need an index each.
-    streamed = source.nbytes / 16 if by_block else source.size * 8
-    count = tile_count(time, streamed, runtime.workers.threads)
-    tiles = [(*tile, slice(None), slice(None))[:2] for tile in split(source.shape[:2], count)]
-
-    def word_indices(part: slice, rows: int) -> Array:
-        """Into the tile's rows laid end to end, since each row that is started has a cost."""
-        line = order[part] if words == 1 else (order[part, None] * words + np.arange(words)).ravel()
-        return line if rows == 1 else (np.arange(rows)[:, None] * (length * words) + line).ravel()
-
-    whole_lines = not by_block and tiles[0][1] == slice(None)
-    shared = word_indices(slice(None), -(-len(source) // len(tiles))) if whole_lines else None
-
-    def move(tile: Tile) -> None:
-        rows, into = source[tile[0]], target[tile]
-        if by_block:
-            runtime.run_into(_program("Gather", word), [rows, order[tile[1]]], into)
-            return
-        indices = word_indices(tile[1], len(rows)) if shared is None else shared[: into.size]
-        inputs = [rows.reshape(1, -1), indices[None]]
-        runtime.run_into(_program("GatherElements", word), inputs, into, (1, into.size))
-
-    runtime.workers.for_each(move, tiles)
-    return target
-
+from tensorserve.kernels.reordering import reorder
 
 _INDICES = TypeAdapter(list[Annotated[int, Field(strict=True, ge=-(2**63), lt=2**63)]])
 

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tensorserve.kernels import shuffle
+from tensorserve.kernels import reordering
 from tensorserve.kernels.runtime import Runtime, RuntimeConfig, get_runtime, use_runtime, workers
 
 settings.register_profile(
@@ -38,6 +38,6 @@ def lowering(request, device, monkeypatch):
     monkeypatch.setattr(workers, "TILE_BYTES", 256)
     monkeypatch.setattr(workers, "PARALLEL_NANOSECONDS", 1)
     monkeypatch.setattr(workers, "PIECE_NANOSECONDS", 1)
-    monkeypatch.setattr(shuffle, "_FEW_BLOCKS", 0)
+    monkeypatch.setattr(reordering, "_FEW_BLOCKS", 0)
     with use_runtime(runtime):
         yield runtime

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tensorserve.kernels.arrays import Array
+from tensorserve.kernels.reordering import reorder
 from tensorserve.kernels.runtime import get_runtime
 from tensorserve.kernels.runtime.engine import DeviceTensor
-from tensorserve.kernels.shuffle import reorder
 from tensorserve.models.decoding import Decoder, dynamic_decode
 from tensorserve.models.waveflow import network
 from tensorserve.models.waveflow.config import WaveFlowConfig

@@ -23,6 +23,15 @@ def test_moves_the_same_bits_as_take(lowering, shape, dtype, data):
     assert shuffle_dim(got, axis, perm, inverse=True).tobytes() == x.tobytes()
 
 
+@pytest.mark.parametrize("dtype", ["u1", "f2"])
+@pytest.mark.parametrize("shape", [(400_003, 3, 1), (50_004, 5, 3), (33, 9001, 1), (2501, 700, 1)])
+def test_many_rows_of_narrow_elements_keep_their_bits(shape, dtype):
+    rng = np.random.default_rng(0)
+    x = np.frombuffer(rng.bytes(np.prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(shape)
+    perm = np.roll(np.random.default_rng(0).permutation(shape[1]), 1)
+    assert shuffle_dim(x, 1, perm).tobytes() == x.take(perm, 1).tobytes()
+
+
 def test_a_seed_repeats_and_can_be_undone():
     x = np.arange(100)
     shuffled = shuffle_dim(x, 0, seed=7)

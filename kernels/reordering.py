@@ -1,0 +1,111 @@
+"""Moving the entries of one axis, by whichever of three lowerings suits their size."""
+
+import math
+from functools import cache
+
+import numpy as np
+
+from tensorserve.kernels.arrays import Array, DType, contiguous
+from tensorserve.kernels.runtime import Graph, Program, Runtime, get_runtime, workers
+from tensorserve.kernels.runtime.workers import Tile, is_short, is_worth_threads, split, tile_count
+
+_GATHER_MIN_WORDS = 10
+"""Gather pays about as much to start a block as GatherElements does to move ten words."""
+_FEW_BLOCKS = 4096
+"""Gather moves so many in the time it takes to prepare indices and tiles."""
+_TRANSPOSED_ROWS = 16
+"""The transpose has a vector kernel for blocks eight wide, so each side should hold a few."""
+_WORDS = {np.dtype(name).itemsize: np.dtype(name) for name in ("f8", "f4", "f2", "u1")}
+"""Bits are moved, never computed on, so any dtype can travel as these."""
+
+
+@cache
+def _program(operator: str, word: DType) -> Program:
+    graph = Graph()
+    return graph.finish(graph.op(operator, graph.input(word), graph.input(np.int64), axis=1))
+
+
+@cache
+def _transposing_program(word: DType) -> Program:
+    graph = Graph()
+    columns = graph.op("Transpose", graph.input(word))
+    return graph.finish(graph.op("Transpose", graph.op("Gather", columns, graph.input(np.int64))))
+
+
+def _word_indices(order: Array, source: Array, rows: int) -> Array:
+    """Into so many rows laid end to end, since each row that is started has a cost."""
+    _, length, words = source.shape
+    line = order if words == 1 else (order[:, None] * words + np.arange(words)).ravel()
+    return line if rows == 1 else (np.arange(rows)[:, None] * (length * words) + line).ravel()
+
+
+def reorder(x: Array, axis: int, order: Array) -> Array:
+    """`numpy.take` for a valid int64 permutation."""
+    if not x.nbytes:
+        return np.empty(x.shape, x.dtype)
+    block = math.prod(x.shape[axis + 1 :]) * x.itemsize
+    word = _WORDS[math.gcd(block, 8)]
+    words = block // word.itemsize
+    source = contiguous(contiguous(x).reshape(-1).view(word)).reshape(-1, len(order), words)
+    runtime = get_runtime()
+    threads = runtime.tile_threads
+    by_block = words >= _GATHER_MIN_WORDS or source.size // words <= _FEW_BLOCKS
+    time = source.size * (0.05 * word.itemsize + 8 / words if by_block else 0.7)
+    if threads is None or (by_block and is_short(time, 0, threads)):
+        threaded = is_worth_threads(time, threads or 1)
+        [moved] = runtime.run(_program("Gather", word), source, order, threaded=threaded)
+    elif not by_block and word.itemsize <= 2 and _rows_in_a_tile(source) >= 2 * _TRANSPOSED_ROWS:
+        moved = _reorder_transposed(runtime, source, order)
+    else:
+        moved = _reorder_in_tiles(runtime, source, order, by_block, time)
+    return moved.reshape(-1).view(x.dtype).reshape(x.shape)
+
+
+def _reorder_in_tiles(
+    runtime: Runtime, source: Array, order: Array, by_block: bool, time: float
+) -> Array:
+    word, target = source.dtype, np.empty_like(source)
+    # Copying blocks gains nothing from small tiles; single words need an index each.
+    streamed = source.nbytes / 16 if by_block else source.size * 8
+    count = tile_count(time, streamed, runtime.workers.threads)
+    tiles = [(*tile, slice(None), slice(None))[:2] for tile in split(source.shape[:2], count)]
+
+    whole_lines = not by_block and tiles[0][1] == slice(None)
+    shared = _word_indices(order, source, -(-len(source) // len(tiles))) if whole_lines else None
+
+    def move(tile: Tile) -> None:
+        rows, into = source[tile[0]], target[tile]
+        if by_block:
+            runtime.run_into(_program("Gather", word), [rows, order[tile[1]]], into)
+            return
+        if shared is None:
+            indices = _word_indices(order[tile[1]], source, len(rows))
+        else:
+            indices = shared[: into.size]
+        inputs = [rows.reshape(1, -1), indices[None]]
+        runtime.run_into(_program("GatherElements", word), inputs, into, (1, into.size))
+
+    runtime.workers.for_each(move, tiles)
+    return target
+
+
+def _rows_in_a_tile(source: Array) -> int:
+    return min(len(source), workers.TILE_BYTES // source[0].nbytes)
+
+
+def _reorder_transposed(runtime: Runtime, source: Array, order: Array) -> Array:
+    """Narrow words go many to a register, so two transposes around a move of blocks are quicker."""
+    target, program = np.empty_like(source), _transposing_program(source.dtype)
+    count = tile_count(0.3 * source.nbytes, 2 * source.nbytes, runtime.workers.threads)
+    # An odd multiple, since columns a power of two apart would evict each other from the cache.
+    step = (-(-len(source) // (count * _TRANSPOSED_ROWS)) | 1) * _TRANSPOSED_ROWS
+    joinable = _TRANSPOSED_ROWS if source[0].size < 4 * _TRANSPOSED_ROWS else 1
+    indices = _word_indices(order, source, joinable)
+
+    def move(start: int) -> None:
+        rows, into = source[start : start + step], target[start : start + step]
+        lines = rows.reshape(len(rows) // math.gcd(len(rows), joinable), -1)
+        runtime.run_into(program, [lines, indices[: lines.shape[1]]], into, lines.shape)
+
+    runtime.workers.for_each(move, range(0, len(source), step))
+    return target
