@@ -15,6 +15,7 @@ from tensorserve.kernels.contraction.execution import Stage, TiledStep, Values, 
 from tensorserve.kernels.contraction.labels import Sizes, among, without
 from tensorserve.kernels.contraction.number_types import compute_dtype, exact_float, floats_may_pay
 from tensorserve.kernels.contraction.plan import plan_steps
+from tensorserve.kernels.contraction.tiling import staged_elements
 from tensorserve.kernels.errors import InvalidTypeError, InvalidValueError
 from tensorserve.kernels.operation import (
     WORK_PER_ELEMENT,
@@ -117,7 +118,9 @@ class Contraction:
         if self.is_view or (0 in self.shape and result_bytes < 2**62):
             result_bytes = min(result_bytes, given[0] * self.dtype.itemsize)
         work *= 1 if compute.kind == "f" else 8
-        scratch = sum(sorted(made[:-1])[-3:]) * (8 if self._tries_floats else compute.itemsize)
+        staged = max([staged_elements(step, sizes) for step in self.steps], default=0)
+        scratch = staged + sum(sorted(made[:-1])[-3:])
+        scratch *= 8 if self._tries_floats else compute.itemsize
         self.cost = Cost(work + WORK_PER_ELEMENT * sum(given + made), result_bytes, scratch)
 
     def _route_in(self, compute: DType) -> _Route:

@@ -43,6 +43,20 @@ def temporary_bytes(step: Step, sizes: Sizes, compute: DType, dtypes: Mapping[in
     return elements * compute.itemsize
 
 
+def staged_elements(step: Step, sizes: Sizes) -> int:
+    """About how much of its operands a step copies whole, before its pieces run.
+
+    That is what several pieces read, and a much larger operand is the one that gets cut.
+    """
+    layout, moves = step.choice[:2]
+    moved = [
+        sizes[step.terms[factor.operand]]
+        for factor, move in zip((layout.left, layout.right), moves, strict=False)
+        if move.nanoseconds
+    ]
+    return min(sum(moved), 2 * min(sizes[term] for term in step.terms))
+
+
 def spill_nanoseconds(temporary: int) -> float:
     """The time lost as temporaries outgrow one cache after another."""
     return 0.012 * temporary * min(5, math.log2(max(1, temporary / workers.TILE_BYTES)))

@@ -15,6 +15,7 @@ from tensorserve.kernels.contraction.lowering import lower
 from tensorserve.kernels.contraction.plan import Step, plan_steps
 from tensorserve.kernels.contraction.tiling import Tiler
 from tensorserve.kernels.errors import LimitError
+from tensorserve.kernels.runtime import Runtime, RuntimeConfig, use_runtime
 
 DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
 TOLERANCE = {2: 2e-3, 4: 1e-4, 8: 1e-11}
@@ -230,3 +231,11 @@ def test_complex_is_refused():
 def test_a_huge_result_is_refused_before_it_is_made():
     with pytest.raises(LimitError, match="TENSORSERVE_MAX_RESULT_BYTES"):
         einsum("a,b,c,d->abcd", *[np.ones(10**4)] * 4)
+
+
+def test_transposed_copies_of_the_operands_count_as_working_memory(device):
+    x = np.ones((20, 20, 20, 20), np.float32)
+    with use_runtime(Runtime(RuntimeConfig(device=device, max_intermediate_bytes=x.nbytes // 2))):
+        assert_like_numpy("abef,efcd->abcd", x, x, optimize=True)
+        with pytest.raises(LimitError, match="TENSORSERVE_MAX_INTERMEDIATE_BYTES"):
+            einsum("aebf,dfce->abcd", x, x)
