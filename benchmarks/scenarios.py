@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import httpx
 import numpy as np
 
 import tensorserve
@@ -72,16 +73,50 @@ def new_shapes() -> str:
     )
 
 
-def large_requests() -> str:
-    """Each request meets a fresh server that may allocate at most 1 GiB."""
-    scan = np.ones((1, 1, 300, 512, 512), np.float32)
+def post_to_a_fresh_server(path: str, request: dict) -> tuple[httpx.Response, float]:
+    """The response, and the megabytes by which the server's peak grew. It may allocate 1 GiB."""
+    with running_server(command=["prlimit", f"--data={2**30}", *TENSORSERVE]) as server:
+        before = peak_megabytes(server.process.pid)
+        if content := request.get("content"):
+            # httpx is slow to send one huge piece.
+            request["headers"] = request.get("headers", {}) | {"Content-Length": str(len(content))}
+            request["content"] = iter(partial(io.BytesIO(content).read, 2**20), b"")
+        response = server.post(path, **request)
+        return response, peak_megabytes(server.process.pid) - before
+
+
+def memory() -> str:
+    same = {"kernel_size": 5, "pad_mode": "same"}
+    cases = [
+        ("avg_pool3d", "float32", [(1, 1, 300, 512, 512)], serving.POOLING),
+        ("avg_pool3d", "float16", [(1, 1, 300, 400, 400)], same),
+        ("avg_pool3d", "float64", [(1, 2, 200, 200, 200)], same),
+        ("einsum", "float16", [(4000, 4000)] * 2, {"equation": "ji,kj->ki"}),
+        ("einsum", "float32", [(60, 60, 60, 60)] * 2, {"equation": "aebf,dfce->abcd"}),
+        ("einsum", "int8", [(4000, 4000)] * 2, {"equation": "ij,jk->ik"}),
+        ("einsum", "float16", [(3000, 3000)] * 3, {"equation": "ij,jk,kl->il"}),
+        ("einsum", "float64", [(9000, 2000)], {"equation": "ij->ji"}),
+        ("shuffle_dim", "uint8", [(4000, 8000, 3)], {"axis": 2}),
+        ("shuffle_dim", "float32", [(20_000_000,)], {"axis": 0}),
+    ]
+    rows = []
+    for name, dtype, shapes, parameters in cases:
+        tensors = {key: np.ones(shape, dtype) for key, shape in zip("xyz", shapes, strict=False)}
+        request = binary_request(tensors, **parameters)
+        sent = len(request["content"]) / 1e6
+        response, growth = post_to_a_fresh_server(f"/v2/models/{name}/infer", request)
+        received = len(response.raise_for_status().content) / 1e6
+        what = "x".join(map(str, shapes[0]))
+        equation = f" `{parameters['equation']}`" if name == "einsum" else ""
+        label = f"{name}{equation}, {what} {dtype}"
+        rows.append([label, sent, received, growth, growth / (sent + received)])
+    return table(["Request", "In (MB)", "Out (MB)", "Peak growth (MB)", "Over in plus out"], rows)
+
+
+def refusals() -> str:
     np.savez_compressed(bomb := io.BytesIO(), x=np.zeros(10**9, np.uint8))
     pooling = "/v1/avg_pool3d"
     cases = {
-        "512x512x300 scan (315 MB in, 39 MB out)": (
-            serving.V2,
-            binary_request({"x": scan}, **serving.POOLING),
-        ),
         "A 64 GB result": (f"{pooling}?pad_mode=pad&padding=1000", {"json": {"x": [[[[1]]]]}}),
         "gzip that inflates to 1 GB": (
             pooling,
@@ -95,17 +130,8 @@ def large_requests() -> str:
     }
     rows = []
     for label, (path, request) in cases.items():
-        with running_server(command=["prlimit", f"--data={2**30}", *TENSORSERVE]) as server:
-            before = peak_megabytes(server.process.pid)
-            if content := request.get("content"):
-                # httpx is slow to send one huge piece.
-                request["headers"] = request.get("headers", {}) | {
-                    "Content-Length": str(len(content))
-                }
-                request["content"] = iter(partial(io.BytesIO(content).read, 2**20), b"")
-            response = server.post(path, **request)
-            growth = peak_megabytes(server.process.pid) - before
-            rows.append([label, response.status_code, response.elapsed.total_seconds(), growth])
+        response, growth = post_to_a_fresh_server(path, request)
+        rows.append([label, response.status_code, response.elapsed.total_seconds(), growth])
     return table(["Request", "Status", "Seconds", "Peak growth (MB)"], rows)
 
 
@@ -165,5 +191,5 @@ def ray_overhead() -> str:
 
 SCENARIOS = {
     each.__name__: each
-    for each in (new_shapes, large_requests, under_long_work, batching, ray_overhead)
+    for each in (new_shapes, memory, refusals, under_long_work, batching, ray_overhead)
 }
