@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from tensorserve.kernels import costs
@@ -56,19 +57,37 @@ class Strategy(NamedTuple):
         return any(each.spreads for each in self.sums)
 
 
+class _Stage(NamedTuple):
+    done: frozenset[int]
+    """The axes that are summed by then."""
+    group: tuple[int, ...]
+
+
+@cache
+def _stages(order: _Order) -> list[_Stage]:
+    return [_Stage(frozenset().union(*order[:at]), group) for at, group in enumerate(order)]
+
+
+def _lines(volume: Volume, stage: _Stage) -> Lines | None:
+    """None where the group's axes stay as they are."""
+    start, stop = stage.group[0], stage.group[-1] + 1
+    axes = volume.axes[start:stop]
+    if all(axis.is_identity for axis in axes):
+        return None
+    sizes = [axis.windows if i in stage.done else axis.length for i, axis in enumerate(volume.axes)]
+    outer = volume.planes * math.prod(sizes[:start])
+    return Lines(outer, axes, math.prod(sizes[stop:]), volume.sum_dtype)
+
+
 def lines_in_order(volume: Volume, order: _Order) -> Iterator[Lines]:
-    axes, sizes = volume.axes, [axis.length for axis in volume.axes]
-    for group in order:
-        start, stop = group[0], group[-1] + 1
-        if not all(axis.is_identity for axis in axes[start:stop]):
-            outer = volume.planes * math.prod(sizes[:start])
-            yield Lines(outer, axes[start:stop], math.prod(sizes[stop:]), volume.sum_dtype)
-            sizes[start:stop] = [axis.windows for axis in axes[start:stop]]
+    return filter(None, (_lines(volume, stage) for stage in _stages(order)))
 
 
 def _growing_last(volume: Volume) -> _Order:
     """With the axes that padding makes longer at the end, nothing outgrows input and output."""
     grows = [axis.windows > axis.length for axis in volume.axes]
+    if not any(grows):
+        return _ORDERS[0]
     return tuple([(index,) for index in sorted(range(3), key=grows.__getitem__)])
 
 
@@ -99,8 +118,23 @@ def native_time(volume: Volume, rank: int) -> float:
 
 def orders(volume: Volume) -> list[tuple[_Order, int]]:
     """The sums to consider, each with the count of axes that AveragePool then takes."""
-    plain = dict.fromkeys([_growing_last(volume), *_ORDERS])
-    return [((), 3), ((_DEPTH,), 2), *[(order, 0) for order in plain]]
+    return _orders_from(_growing_last(volume))
+
+
+@cache
+def _orders_from(first: _Order) -> list[tuple[_Order, int]]:
+    return [((), 3), ((_DEPTH,), 2), *[(order, 0) for order in dict.fromkeys([first, *_ORDERS])]]
+
+
+def _fastest_sum(lines: Lines | None, contained: bool) -> tuple[tuple[AxisSum, ...], float]:
+    """The one sum to make, if any is needed, and its time, which is infinite if none applies."""
+    if lines is None:
+        return (), 0
+    options = [each for each in axis_sums(lines) if not (contained and each.spreads)]
+    if not options:
+        return (), math.inf
+    fastest = min(options, key=lambda each: each.nanoseconds)
+    return (fastest,), fastest.nanoseconds
 
 
 def fastest_strategy(volume: Volume, contained: bool) -> Strategy:
@@ -110,25 +144,22 @@ def fastest_strategy(volume: Volume, contained: bool) -> Strategy:
     good_enough = 4 * costs.NODE + (volume.inputs + outputs) * each_pass * (
         volume.axes[-1].kernel > 1
     )
-    known: dict[Lines, AxisSum | None] = {}
+    dividing = outputs * each_pass + 2 * costs.NODE
     best = Strategy((), 0, math.inf)
+    known: dict[_Stage, tuple[tuple[AxisSum, ...], float]] = {}
     for order, rank in orders(volume):
-        time = native_time(volume, rank) if rank else 0.0
-        time += (outputs * each_pass + 2 * costs.NODE) * bool(order)
-        sums = []
-        for lines in lines_in_order(volume, order):
+        time = dividing if order else 0.0
+        sums: tuple[AxisSum, ...] = ()
+        for stage in _stages(order):
             if time >= best.nanoseconds:
                 break
-            if lines not in known:
-                options = [each for each in axis_sums(lines) if not (contained and each.spreads)]
-                known[lines] = min(options, key=lambda each: each.nanoseconds, default=None)
-            if (fastest := known[lines]) is None:
-                time = math.inf
-                break
-            sums.append(fastest)
-            time += fastest.nanoseconds
+            if (found := known.get(stage)) is None:
+                found = known[stage] = _fastest_sum(_lines(volume, stage), contained)
+            sums, time = sums + found[0], time + found[1]
+        if rank and time < best.nanoseconds:
+            time += native_time(volume, rank)
         if time < best.nanoseconds:
-            best = Strategy(tuple(sums), rank, time)
+            best = Strategy(sums, rank, time)
         if best.nanoseconds < good_enough:
             break
     return best
