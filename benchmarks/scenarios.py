@@ -158,7 +158,7 @@ def under_long_work() -> str:
         [name, np.median(each), each.max()]
         for name, each in zip(probes, np.array(times).T * 1e3, strict=True)
     ]
-    return table(["Beside four 17 s syntheses", "Median (ms)", "Worst (ms)"], rows)
+    return table(["Beside four syntheses of 17 s of audio", "Median (ms)", "Worst (ms)"], rows)
 
 
 def batching() -> str:

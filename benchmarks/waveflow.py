@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.timing import once, table
+from benchmarks.timing import PAUSE_SECONDS, once, table
 from tensorserve import WaveFlow
 from tensorserve.kernels.runtime import get_runtime
 from tensorserve.models.waveflow import storage
@@ -25,7 +25,7 @@ def inputs(seconds: float) -> tuple[np.ndarray, np.ndarray]:
     return random_mel(frames)[None], z
 
 
-def against_pytorch(channels: int, seconds: float = 2, rounds: int = 2) -> list[list]:
+def against_pytorch(channels: int, seconds: float) -> list[list]:
     import torch
 
     from tools.waveflow_torch import WaveFlow as TorchWaveFlow
@@ -48,12 +48,13 @@ def against_pytorch(channels: int, seconds: float = 2, rounds: int = 2) -> list[
     rows = []
     for name, (ours, theirs) in directions.items():
         our_times, their_times = [], []
-        # PyTorch gets a turn in each of its memory formats, and keeps the better.
-        for memory_format in (torch.contiguous_format, torch.channels_last)[:rounds]:
+        # PyTorch gets turns in each of its memory formats, and each side keeps its best.
+        for memory_format in (torch.contiguous_format, torch.channels_last) * 2:
             peer.to(memory_format=memory_format)
             start = time.perf_counter()
             expected = theirs().cpu().numpy()
             their_times.append(time.perf_counter() - start)
+            time.sleep(PAUSE_SECONDS)
             start = time.perf_counter()
             got = ours()
             our_times.append(time.perf_counter() - start)
