@@ -7,6 +7,7 @@ python -m benchmarks.load [mix] [overload] [soak] [sigterm]
 import locust  # isort: skip
 
 import json
+import statistics
 import sys
 import tempfile
 import time
@@ -24,6 +25,7 @@ from tests.processes import running_server
 
 USERS = 8
 OVERLOAD_USERS = 600
+OVERLOAD_TURNS = 4
 SOAK_MINUTES = 10
 
 
@@ -76,33 +78,21 @@ def mix() -> str:
 
 
 def overload() -> str:
+    """Peak and overload take turns, since a shared machine's speed drifts."""
+    turns = []
     with served() as server:
-        with swarm(server, USERS):
-            peak, _ = rates(15)
-        # Users whose requests are queued send nothing, so the pace is set for the others.
-        pace = locust.constant_throughput(5 * peak / (OVERLOAD_USERS - 128))
-        with swarm(server, OVERLOAD_USERS, pace):
-            useful, offered = rates(20, settle=8)
-    require_only("right", "503")
-    header = [
-        "Peak (a second)",
-        "Offered",
-        "Right answers",
-        "Share of peak",
-        "Other than 200 or 503",
-    ]
-    return table(
-        header,
-        [
-            [
-                peak,
-                offered,
-                useful,
-                useful / peak,
-                outcomes.total() - outcomes["right"] - outcomes["503"],
-            ]
-        ],
-    )
+        for _ in range(OVERLOAD_TURNS):
+            with swarm(server, USERS):
+                peak, _ = rates(15)
+            # Users whose requests are queued send nothing, so the pace is set for the others.
+            pace = locust.constant_throughput(5 * peak / (OVERLOAD_USERS - 128))
+            with swarm(server, OVERLOAD_USERS, pace):
+                turns.append((peak, *rates(20, settle=8)))
+            require_only("right", "503")
+    peak, useful, offered = map(statistics.fmean, zip(*turns, strict=True))
+    header = ["Peak (a second)", "Offered", "Right answers", "Share of peak"]
+    report = table(header, [[peak, offered, useful, useful / peak]])
+    return f"{report}\nEvery answer was right or a 503.\n"
 
 
 def soak() -> str:
