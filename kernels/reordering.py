@@ -39,6 +39,11 @@ def _word_indices(order: Array, source: Array, rows: int) -> Array:
     return line if rows == 1 else (np.arange(rows)[:, None] * (length * words) + line).ravel()
 
 
+def _reinterpret(array: Array, dtype: DType) -> Array:
+    """By way of bytes, since NumPy refuses a smaller size that does not divide the larger."""
+    return array.reshape(-1).view(np.uint8).view(dtype)
+
+
 def reorder(x: Array, axis: int, order: Array) -> Array:
     """`numpy.take` for a valid int64 permutation."""
     if not x.nbytes:
@@ -46,7 +51,7 @@ def reorder(x: Array, axis: int, order: Array) -> Array:
     block = math.prod(x.shape[axis + 1 :]) * x.itemsize
     word = _WORDS[math.gcd(block, 8)]
     words = block // word.itemsize
-    source = contiguous(contiguous(x).reshape(-1).view(word)).reshape(-1, len(order), words)
+    source = contiguous(_reinterpret(contiguous(x), word)).reshape(-1, len(order), words)
     runtime = get_runtime()
     threads = runtime.tile_threads
     by_block = words >= _GATHER_MIN_WORDS or source.size // words <= _FEW_BLOCKS
@@ -58,7 +63,7 @@ def reorder(x: Array, axis: int, order: Array) -> Array:
         moved = _reorder_transposed(runtime, source, order)
     else:
         moved = _reorder_in_tiles(runtime, source, order, by_block, time)
-    return moved.reshape(-1).view(x.dtype).reshape(x.shape)
+    return _reinterpret(moved, x.dtype).reshape(x.shape)
 
 
 def _reorder_in_tiles(

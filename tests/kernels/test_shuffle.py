@@ -6,6 +6,11 @@ from hypothesis import strategies as st
 from tensorserve import shuffle_dim
 
 
+def random_bits(shape, dtype):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.frombuffer(np.random.default_rng(0).bytes(size), dtype).reshape(shape)
+
+
 @settings(max_examples=120)
 @given(
     shape=st.lists(st.sampled_from([1, 2, 3, 5, 12, 31, 0]), min_size=1, max_size=3),
@@ -13,8 +18,7 @@ from tensorserve import shuffle_dim
     data=st.data(),
 )
 def test_moves_the_same_bits_as_take(lowering, shape, dtype, data):
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    x = np.frombuffer(np.random.default_rng(0).bytes(size), dtype).reshape(shape)
+    x = random_bits(shape, dtype)
     axis = data.draw(st.integers(-len(shape), len(shape) - 1))
     perm = data.draw(st.permutations(range(shape[axis])))
     got = shuffle_dim(x, axis, perm)
@@ -26,10 +30,17 @@ def test_moves_the_same_bits_as_take(lowering, shape, dtype, data):
 @pytest.mark.parametrize("dtype", ["u1", "f2"])
 @pytest.mark.parametrize("shape", [(400_003, 3, 1), (50_004, 5, 3), (33, 9001, 1), (2501, 700, 1)])
 def test_many_rows_of_narrow_elements_keep_their_bits(shape, dtype):
-    rng = np.random.default_rng(0)
-    x = np.frombuffer(rng.bytes(np.prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(shape)
+    x = random_bits(shape, dtype)
     perm = np.roll(np.random.default_rng(0).permutation(shape[1]), 1)
     assert shuffle_dim(x, 1, perm).tobytes() == x.take(perm, 1).tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["S3", "S5", "S6", "U3", "u1,i2", "f8,f4"])
+@pytest.mark.parametrize("inner", [1, 2, 4, 8])
+def test_elements_need_not_divide_into_words(dtype, inner):
+    x = random_bits((3, inner), dtype)
+    got = shuffle_dim(x, 0, [2, 0, 1])
+    assert (got.dtype, got.tobytes()) == (x.dtype, x[[2, 0, 1]].tobytes())
 
 
 def test_a_seed_repeats_and_can_be_undone():
