@@ -193,11 +193,8 @@ def schedule(
             close()
             stages.append(TiledStep(step, tiling, sizes, compute, dtypes))
             continue
-        layout, moves = step.choice[:2]
         copied = {
-            step.operands[factor.operand]
-            for factor, move in zip((layout.left, layout.right), moves, strict=False)
-            if move.copies
+            step.operands[factor.operand] for factor, move in step.choice.loads if move.copies
         }
         if any(earlier.slot in copied for earlier in joined):
             close()

@@ -46,6 +46,11 @@ class Choice(NamedTuple):
     def nanoseconds(self) -> float:
         return self.arithmetic_nanoseconds + self.moving_nanoseconds
 
+    @property
+    def loads(self) -> tuple[tuple[Factor, Move], tuple[Factor, Move]]:
+        """Each factor with the move that brings it in."""
+        return (self.layout.left, self.moves[0]), (self.layout.right, self.moves[1])
+
 
 class Pair:
     """Two terms, each in its memory order, and the labels to keep."""

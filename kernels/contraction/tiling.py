@@ -48,11 +48,8 @@ def staged_elements(step: Step, sizes: Sizes) -> int:
 
     That is what several pieces read, and a much larger operand is the one that gets cut.
     """
-    layout, moves = step.choice[:2]
     moved = [
-        sizes[step.terms[factor.operand]]
-        for factor, move in zip((layout.left, layout.right), moves, strict=False)
-        if move.nanoseconds
+        sizes[step.terms[factor.operand]] for factor, move in step.choice.loads if move.nanoseconds
     ]
     return min(sum(moved), 2 * min(sizes[term] for term in step.terms))
 
@@ -115,7 +112,7 @@ class Tiler(NamedTuple):
         sizes, step = self.sizes, self.step
         factor = _next_factor(math.prod(parts.values()), self.threads)
         summed = without(step.terms[0], step.result)
-        # Every cut through a summed label adds a whole partial result.
+        # Every cut through a summed label adds a whole partial result. The room is in elements.
         room = max(*(sizes[term] / 4 for term in step.terms), workers.TILE_BYTES)
         for label in step.result + summed:
             finer = {**parts, label: min(sizes[label], parts.get(label, 1) * factor)}
@@ -127,7 +124,7 @@ class Tiler(NamedTuple):
         step, whole, cut = self.step, self.sizes, "".join(parts)
         sizes = whole.replace({label: -(-whole[label] // parts[label]) for label in cut})
         terms, before = list(step.terms), 0.0
-        for factor, move in zip(step.choice.layout[1:3], step.choice.moves, strict=False):
+        for factor, move in step.choice.loads:
             term = terms[factor.operand]
             large = whole[term] * self.compute.itemsize > workers.TILE_BYTES
             if move.nanoseconds and large and without(cut, term):

@@ -86,8 +86,6 @@ def lines_in_order(volume: Volume, order: _Order) -> Iterator[Lines]:
 def _growing_last(volume: Volume) -> _Order:
     """With the axes that padding makes longer at the end, nothing outgrows input and output."""
     grows = [axis.windows > axis.length for axis in volume.axes]
-    if not any(grows):
-        return _ORDERS[0]
     return tuple([(index,) for index in sorted(range(3), key=grows.__getitem__)])
 
 
@@ -126,15 +124,15 @@ def _orders_from(first: _Order) -> list[tuple[_Order, int]]:
     return [((), 3), ((_DEPTH,), 2), *[(order, 0) for order in dict.fromkeys([first, *_ORDERS])]]
 
 
-def _fastest_sum(lines: Lines | None, contained: bool) -> tuple[tuple[AxisSum, ...], float]:
+def _fastest_sum(lines: Lines | None, contained: bool) -> Strategy:
     """The one sum to make, if any is needed, and its time, which is infinite if none applies."""
     if lines is None:
-        return (), 0
+        return Strategy(())
     options = [each for each in axis_sums(lines) if not (contained and each.spreads)]
     if not options:
-        return (), math.inf
+        return Strategy((), 0, math.inf)
     fastest = min(options, key=lambda each: each.nanoseconds)
-    return (fastest,), fastest.nanoseconds
+    return Strategy((fastest,), 0, fastest.nanoseconds)
 
 
 def fastest_strategy(volume: Volume, contained: bool) -> Strategy:
@@ -146,7 +144,7 @@ def fastest_strategy(volume: Volume, contained: bool) -> Strategy:
     )
     dividing = outputs * each_pass + 2 * costs.NODE
     best = Strategy((), 0, math.inf)
-    known: dict[_Stage, tuple[tuple[AxisSum, ...], float]] = {}
+    known: dict[_Stage, Strategy] = {}
     for order, rank in orders(volume):
         time = dividing if order else 0.0
         sums: tuple[AxisSum, ...] = ()
@@ -155,7 +153,7 @@ def fastest_strategy(volume: Volume, contained: bool) -> Strategy:
                 break
             if (found := known.get(stage)) is None:
                 found = known[stage] = _fastest_sum(_lines(volume, stage), contained)
-            sums, time = sums + found[0], time + found[1]
+            sums, time = sums + found.sums, time + found.nanoseconds
         if rank and time < best.nanoseconds:
             time += native_time(volume, rank)
         if time < best.nanoseconds:
