@@ -84,6 +84,7 @@ def overload() -> str:
         for _ in range(OVERLOAD_TURNS):
             with swarm(server, USERS):
                 peak, _ = rates(15)
+            require_only("right")
             # Users whose requests are queued send nothing, so the pace is set for the others.
             pace = locust.constant_throughput(5 * peak / (OVERLOAD_USERS - 128))
             with swarm(server, OVERLOAD_USERS, pace):
