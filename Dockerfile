@@ -10,7 +10,7 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_COMPILE=1
 WORKDIR /src
 COPY docker/requirements.txt ./
 RUN python3 -m venv /opt/tensorserve && /opt/tensorserve/bin/pip install -r requirements.txt
-COPY pyproject.toml README.md ./
+COPY pyproject.toml setup.py README.md ./
 COPY app app
 COPY kernels kernels
 COPY models models

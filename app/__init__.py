@@ -1,25 +1,19 @@
 """Pooling, einsum, shuffles, decoding and WaveFlow on ONNX Runtime."""
 
+from importlib.metadata import version as _version
+
 from tensorserve.kernels import runtime as _runtime
-from tensorserve.kernels.contraction import einsum, einsum_plan
-from tensorserve.kernels.inference import inference_mode, is_inference_mode_enabled
-from tensorserve.kernels.pooling import avg_pool3d
-from tensorserve.kernels.shuffle import shuffle_dim
-from tensorserve.models.decoding import BeamSearchDecoder, Decoder, dynamic_decode
-from tensorserve.models.waveflow import WaveFlow
+from tensorserve.kernels.inference_mode import inference_mode as inference_mode
+from tensorserve.kernels.inference_mode import (
+    is_inference_mode_enabled as is_inference_mode_enabled,
+)
+from tensorserve.kernels.operations import *  # noqa: F403
+from tensorserve.models.decoding import BeamSearchDecoder as BeamSearchDecoder
+from tensorserve.models.decoding import Decoder as Decoder
+from tensorserve.models.decoding import dynamic_decode as dynamic_decode
+from tensorserve.models.waveflow import WaveFlow as WaveFlow
 from tensorserve.settings import RuntimeSettings as _RuntimeSettings
 
-__all__ = [
-    "BeamSearchDecoder",
-    "Decoder",
-    "WaveFlow",
-    "avg_pool3d",
-    "dynamic_decode",
-    "einsum",
-    "einsum_plan",
-    "inference_mode",
-    "is_inference_mode_enabled",
-    "shuffle_dim",
-]
+__version__ = _version("tensorserve")
 
 _runtime.configure(lambda: _runtime.Runtime(_RuntimeSettings()))

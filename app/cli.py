@@ -17,7 +17,7 @@ from tensorserve.codecs.npy import read_npy
 from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.errors import InvalidValueError, TensorserveError
 from tensorserve.models.audio import read_audio, wav_bytes
-from tensorserve.models.repository import BUILT_IN
+from tensorserve.models.repository.catalog import BUILT_IN
 from tensorserve.models.waveflow import WaveFlow, importer
 from tensorserve.models.waveflow.flows import progress_listener
 from tensorserve.settings import PREFIX, Settings

@@ -18,7 +18,7 @@ from tensorserve.kernels.runtime import Runtime, configure, get_runtime
 from tensorserve.kernels.runtime.providers import choose_device
 from tensorserve.logs import configure_logging
 from tensorserve.metrics import SHARED_FOLDER_VARIABLE
-from tensorserve.models.repository import holds_onnx_models
+from tensorserve.models.repository.catalog import holds_onnx_models
 from tensorserve.service import Service
 from tensorserve.settings import Settings
 

@@ -8,8 +8,8 @@ from tensorserve.codecs.json_document import release_parser
 from tensorserve.errors import BusyError
 from tensorserve.kernels.runtime import get_runtime
 from tensorserve.metrics import Metrics
-from tensorserve.models.loading import ServedModel
-from tensorserve.models.repository import BUILT_IN, Repository
+from tensorserve.models.repository.catalog import BUILT_IN, Repository
+from tensorserve.models.repository.served import ServedModel
 from tensorserve.scheduling.admission import Admission
 from tensorserve.scheduling.batching import Batcher
 from tensorserve.scheduling.lanes import LONG_WORK, SHORT_WORK, Lane

@@ -31,12 +31,20 @@ class ModelError(TensorserveError, ValueError):
     """A checkpoint or a stored model cannot be used."""
 
 
+class ModelFaultError(TensorserveError, RuntimeError):
+    """A model failed on a request that was valid, through no fault of the caller."""
+
+
 class NotFoundError(TensorserveError, LookupError):
     """There is no such model, version or task."""
 
 
 class DeviceError(TensorserveError, RuntimeError):
     """The chosen device cannot run the work."""
+
+
+class DeviceMemoryError(TensorserveError, MemoryError):
+    """The device has too little free memory for the work."""
 
 
 class CancelledError(TensorserveError):

@@ -7,9 +7,9 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from tensorserve.kernels.arrays import Array, DType, Shape
 from tensorserve.kernels.errors import InvalidValueError, LimitError, excerpt
-from tensorserve.kernels.inference import track
+from tensorserve.kernels.inference_mode import track
 from tensorserve.kernels.parameters import Parameters
-from tensorserve.kernels.runtime import get_runtime
+from tensorserve.kernels.runtime import Runtime, get_runtime
 
 P = TypeVar("P", bound=Parameters)
 Tensors = Mapping[str, Array]
@@ -39,6 +39,10 @@ class Cost(NamedTuple):
     """Floating-point operations, with memory traffic counted at the same rate."""
     result_bytes: int
     scratch_bytes: int = 0
+    device_bytes: int = 0
+    """What it holds at once on a device that has memory of its own."""
+    guessed: bool = False
+    """Whether the work is unknown until it has run. A guess may steer, but never refuse."""
 
 
 WORK_PER_ELEMENT = 100
@@ -47,9 +51,10 @@ BRIEF_WORK = 1e8
 """About a millisecond: less than it is worth handing to another thread."""
 
 
-class AudioStream(NamedTuple):
-    samples: int
-    chunks: Generator[Array, None, None]
+class Stream(NamedTuple):
+    pieces: Generator[Results, None, None]
+    length: int | None = None
+    """Of all pieces joined, where that is known beforehand."""
 
 
 class Batchable(NamedTuple):
@@ -68,9 +73,9 @@ class Job(NamedTuple):
 
     cost: Cost
     run: Callable[[], Results]
-    facts: Mapping[str, int] = {}
+    scalars: Mapping[str, int] = {}
     """What is known of the result beforehand, such as its seed or sample rate."""
-    stream: Callable[[], AudioStream] | None = None
+    stream: Callable[[], Stream] | None = None
     """Set when the caller asked for the result in pieces; `cost` is then that of one piece."""
     batchable: Batchable | None = None
 
@@ -87,7 +92,7 @@ class Declaration(Generic[P]):
     example: Mapping[str, Any] = field(default_factory=dict)
     """A working /v1 request."""
     reports: tuple[str, ...] = ()
-    """The facts of a job that a response holds beside its tensors."""
+    """The scalars of a job that a response holds beside its tensors."""
 
     @cached_property
     def named_inputs(self) -> dict[str, TensorSpec]:
@@ -111,21 +116,24 @@ class Declaration(Generic[P]):
             for name, schema in self.parameters.model_json_schema()["properties"].items()
         }
 
-    def planned_by(self, planner: Callable[[Tensors, P], Job]) -> "Operation[P]":
+    def planned_by(self, planner: Callable[[Tensors, P, Runtime], Job]) -> "Operation[P]":
         declared = {each.name: getattr(self, each.name) for each in fields(Declaration)}
         return Operation(**declared, planner=planner)
 
 
 @dataclass(frozen=True)
 class Operation(Declaration[P]):
-    planner: Callable[[Tensors, P], Job] = field(kw_only=True)
+    planner: Callable[[Tensors, P, Runtime], Job] = field(kw_only=True)
+    planning_work: Callable[[Tensors], float] = field(default=lambda tensors: 0, kw_only=True)
+    """The most that `planner` itself may cost, in the units of `Cost.work`."""
 
-    def plan(self, tensors: Tensors, values: Mapping[str, Any]) -> Job:
+    def plan(self, tensors: Tensors, values: Mapping[str, Any], runtime: Runtime) -> Job:
         parameters = self.parameters.check(values)
         self._check_names(tensors)
-        job = self.planner(tensors, parameters)
-        config = get_runtime().config
-        _, result, scratch = job.cost
+        job = self.planner(tensors, parameters, runtime)
+        if job.cost.guessed:
+            return job
+        config, result, scratch = runtime.config, job.cost.result_bytes, job.cost.scratch_bytes
         if result > config.max_result_bytes:
             raise LimitError(
                 "the result's size in bytes", result, "max_result_bytes", config.max_result_bytes
@@ -139,9 +147,11 @@ class Operation(Declaration[P]):
             )
         return job
 
-    def call(self, tensors: Tensors, values: Mapping[str, Any]) -> Results:
+    def call(
+        self, tensors: Tensors, values: Mapping[str, Any], runtime: Runtime | None = None
+    ) -> Results:
         """Plan and run at once, as the Python interface does."""
-        results = self.plan(tensors, values).run()
+        results = self.plan(tensors, values, runtime or get_runtime()).run()
         for array in results.values():
             track(array)
         return results

@@ -1,8 +1,8 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tensorserve.kernels import reordering
-from tensorserve.kernels.runtime import Runtime, RuntimeConfig, get_runtime, use_runtime, workers
+from tensorserve.kernels.runtime import Runtime, RuntimeConfig, costs, get_runtime, use_runtime
+from tensorserve.kernels.shuffle import reordering
 
 settings.register_profile(
     "seeded",
@@ -35,9 +35,9 @@ def lowering(request, device, monkeypatch):
     # A thread count that nothing else uses keeps these plans apart in the caches.
     runtime = Runtime(RuntimeConfig(device=device, threads=3))
     runtime.tuned_for_cpu = request.param == "tiled"
-    monkeypatch.setattr(workers, "TILE_BYTES", 256)
-    monkeypatch.setattr(workers, "PARALLEL_NANOSECONDS", 1)
-    monkeypatch.setattr(workers, "PIECE_NANOSECONDS", 1)
+    monkeypatch.setattr(costs, "TILE_BYTES", 256)
+    monkeypatch.setattr(costs, "PARALLEL_NANOSECONDS", 1)
+    monkeypatch.setattr(costs, "PIECE_NANOSECONDS", 1)
     monkeypatch.setattr(reordering, "_FEW_BLOCKS", 0)
     with use_runtime(runtime):
         yield runtime

@@ -18,8 +18,8 @@ from tensorserve.http import openapi, v1, v2
 from tensorserve.http.exchange import SCOPE_KEY, Reply, route
 from tensorserve.http.gateway import Gateway
 from tensorserve.kernels.operation import Declaration
-from tensorserve.models import step_model
-from tensorserve.models.repository import BUILT_IN, VOICE
+from tensorserve.models.decoding import step_model
+from tensorserve.models.repository.catalog import BUILT_IN, VOICE
 from tensorserve.models.waveflow.declarations import declarations
 from tensorserve.models.waveflow.model import BUNDLED_VOICE, newest_version
 from tensorserve.models.waveflow.storage import read_config

@@ -62,7 +62,7 @@ class Connection(HttpToolsProtocol):
         self._unset_keepalive_if_required()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         before = self.cycle
         super().data_received(data)
         if (cycle := self.cycle) is not before or (cycle and not cycle.response_complete):

@@ -11,7 +11,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from tensorserve.codecs.npy import Buffer
-from tensorserve.models.loading import ServedModel
+from tensorserve.models.repository.served import ServedModel
 from tensorserve.scheduling.admission import Ticket
 from tensorserve.service import Service
 

@@ -16,9 +16,10 @@ from tensorserve.http.body import check_json_size, inflate, receive_body
 from tensorserve.http.exchange import Exchange, Reply
 from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.errors import InvalidValueError, LimitError
-from tensorserve.kernels.operation import BRIEF_WORK, AudioStream, Job, Operation, Results
+from tensorserve.kernels.operation import BRIEF_WORK, Job, Operation, Results, Stream
+from tensorserve.kernels.runtime import get_runtime
 from tensorserve.models.audio import pcm16, wav_header
-from tensorserve.models.loading import ServedModel
+from tensorserve.models.repository.served import ServedModel
 from tensorserve.scheduling.lanes import LONG_WORK, SHORT_WORK, Lane, run_as_request
 
 T = TypeVar("T")
@@ -38,8 +39,8 @@ class Decoded(NamedTuple):
 
 
 def _with_seed(reply: Reply, job: Job) -> Reply:
-    if "seed" in job.facts:
-        reply.headers["tensorserve-seed"] = job.facts["seed"]
+    if "seed" in job.scalars:
+        reply.headers["tensorserve-seed"] = job.scalars["seed"]
     return reply
 
 
@@ -119,8 +120,8 @@ class Inference(ABC):
                 raise LimitError(
                     f"the rank of {name[:80]}", array.ndim, "max_rank", settings.max_rank
                 )
-        job = operation.plan(tensors, parameters)
-        work, result_bytes, scratch_bytes = job.cost
+        job = operation.plan(tensors, parameters, get_runtime())
+        work, result_bytes, scratch_bytes = job.cost[:3]
         if work > settings.max_work:
             raise LimitError(
                 "the estimated work in operations", work, "max_work", settings.max_work
@@ -204,20 +205,20 @@ class Inference(ABC):
             return self._write(job, results)
         return await self._run_in(self.service.short_lane, partial(self._write, job, results))
 
-    async def _stream(self, job: Job, stream: AudioStream) -> Reply:
+    async def _stream(self, job: Job, stream: Stream) -> Reply:
         """Each chunk queues anew, so that streams take turns with other long work."""
 
         def next_chunk() -> bytes:
-            return pcm16(self._compute(lambda: next(stream.chunks)))
+            return pcm16(self._compute(lambda: next(stream.pieces)["audio"]))
 
         async def chunks(sent: int) -> AsyncGenerator[bytes, None]:
-            while sent < 2 * stream.samples:
+            while sent < 2 * (stream.length or 0):
                 self._clock_start = time.monotonic()
                 chunk = await self._run_in(self.service.long_lane, next_chunk)
                 sent += len(chunk)
                 yield chunk
 
-        header = wav_header(stream.samples, job.facts["sample_rate"])
+        header = wav_header((stream.length or 0), job.scalars["sample_rate"])
         # The first chunk is made before the status is sent, so most failures are proper errors.
         first = await self._run_in(self.service.long_lane, next_chunk)
         return _with_seed(Reply([header, first], "audio/wav", rest=chunks(len(first))), job)

@@ -15,8 +15,8 @@ from tensorserve.http.v1_codec import V1Inference
 from tensorserve.kernels.contraction.explanation import PlanParameters, explain
 from tensorserve.kernels.errors import NotFoundError, excerpt
 from tensorserve.kernels.runtime import get_runtime
-from tensorserve.models.loading import ServedModel
-from tensorserve.models.repository import BUILT_IN
+from tensorserve.models.repository.catalog import BUILT_IN
+from tensorserve.models.repository.served import ServedModel
 
 
 async def run_built_in(model: ServedModel, request: Request) -> Reply:

@@ -21,7 +21,7 @@ from tensorserve.kernels.arrays import Array, DType
 from tensorserve.kernels.errors import InvalidTypeError, InvalidValueError, excerpt
 from tensorserve.kernels.operation import Job, Operation, Results, TensorSpec
 from tensorserve.models.audio import read_audio, wav_bytes
-from tensorserve.models.loading import ServedModel
+from tensorserve.models.repository.served import ServedModel
 
 NPY, NPZ, WAV = "application/x-npy", "application/x-npz", "audio/wav"
 DTYPE_NAMES = {("string" if dtype.hasobject else dtype.name): dtype for dtype in DTYPES.values()}
@@ -157,14 +157,14 @@ class V1Inference(Inference):
             )
 
     def encode(self, job: Job, results: Results) -> Reply:
-        facts = {name: job.facts.get(name) for name in self.operation.reports}
+        facts = {name: job.scalars.get(name) for name in self.operation.reports}
         if self.wanted == WAV:
             audio = results[self._audio_output() or ""]
             if audio.ndim == 2 and len(audio) > 1:
                 raise InvalidValueError(
                     f"a WAV holds one item, not a batch of {len(audio)}; accept {NPY}"
                 )
-            return Reply([wav_bytes(audio.ravel(), job.facts["sample_rate"])], WAV)
+            return Reply([wav_bytes(audio.ravel(), job.scalars["sample_rate"])], WAV)
         if self.wanted != JSON:
             if any(array.dtype.hasobject for array in results.values()):
                 raise InvalidValueError(

@@ -17,8 +17,8 @@ from tensorserve.http.v2_codec import V2Inference
 from tensorserve.kernels.arrays import FLOAT32
 from tensorserve.kernels.errors import InvalidValueError, excerpt
 from tensorserve.kernels.operation import TensorSpec
-from tensorserve.models.loading import ServedModel
-from tensorserve.models.repository import Repository
+from tensorserve.models.repository.catalog import Repository
+from tensorserve.models.repository.served import ServedModel
 from tensorserve.service import Service
 
 _EXTENSIONS = [

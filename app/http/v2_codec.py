@@ -19,7 +19,7 @@ from tensorserve.http.v2_envelope import Envelope, open_envelope
 from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.errors import InvalidValueError, excerpt
 from tensorserve.kernels.operation import Job, Operation, Results
-from tensorserve.models.loading import ServedModel
+from tensorserve.models.repository.served import ServedModel
 
 HEADER_LENGTH = "inference-header-content-length"
 
@@ -141,9 +141,9 @@ class V2Inference(Inference):
         outputs = []
         parts: list[Buffer] = []
         for name, binary in self.binary_outputs.items():
-            if name not in results and name not in job.facts:
+            if name not in results and name not in job.scalars:
                 continue
-            array = results[name] if name in results else np.array([job.facts[name]], np.int64)
+            array = results[name] if name in results else np.array([job.scalars[name]], np.int64)
             output: dict[str, Any] = {
                 "name": name,
                 "datatype": DATATYPES[array.dtype],
@@ -163,8 +163,8 @@ class V2Inference(Inference):
         }
         if self.request_id:
             document["id"] = self.request_id
-        if job.facts:
-            document["parameters"] = dict(job.facts)
+        if job.scalars:
+            document["parameters"] = dict(job.scalars)
         text = json_tensors.dumps(document)
         check_json_size("the result as JSON", len(text), self.settings)
         if not parts:

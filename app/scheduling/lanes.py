@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, cast
 
 from tensorserve.kernels.cancellation import Cancellation, current_cancellation
-from tensorserve.kernels.inference import inference_mode
+from tensorserve.kernels.inference_mode import inference_mode
 from tensorserve.scheduling.admission import Ticket
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from tensorserve.kernels.contraction.number_types import narrow
 from tensorserve.kernels.contraction.plan import Step
 from tensorserve.kernels.contraction.tiling import Tiler, Tiling, spill_nanoseconds, temporary_bytes
 from tensorserve.kernels.runtime import Graph, Runtime
-from tensorserve.kernels.runtime.workers import (
+from tensorserve.kernels.runtime.tiles import (
     Tile,
     even_slices,
     is_short,

@@ -8,10 +8,10 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorserve.kernels import costs
 from tensorserve.kernels.arrays import DType
 from tensorserve.kernels.contraction.labels import GAP, Sizes, among, without
 from tensorserve.kernels.contraction.moves import Move, cheapest_move
+from tensorserve.kernels.runtime import costs
 from tensorserve.kernels.sums import LONG_SUM
 
 

@@ -6,9 +6,9 @@ Each is several times slower at the other's job, and any reordering is at most o
 
 from typing import NamedTuple
 
-from tensorserve.kernels import costs
 from tensorserve.kernels.arrays import DType, Shape
 from tensorserve.kernels.contraction.labels import Sizes
+from tensorserve.kernels.runtime import costs
 
 _COPY_CALL = 6000
 """Mostly that a copy cannot be part of a graph, so the steps around it run apart."""

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorserve.kernels import costs
 from tensorserve.kernels.arrays import FLOAT32, FLOAT64, Array, DType
-from tensorserve.kernels.runtime import Graph, Value
+from tensorserve.kernels.runtime import Graph, Value, costs
 
 _INT64 = np.dtype(np.int64)
 

@@ -26,7 +26,7 @@ from tensorserve.kernels.operation import (
     TensorSpec,
 )
 from tensorserve.kernels.parameters import Parameters
-from tensorserve.kernels.runtime import get_runtime
+from tensorserve.kernels.runtime import Runtime, get_runtime
 
 MAX_OPERANDS = 63
 _CACHED_PIECES = 256
@@ -158,7 +158,7 @@ class EinsumParameters(Parameters):
     equation: str = Field(max_length=8192, description="As for numpy.einsum, such as `ij,jk->ik`.")
 
 
-def _plan(tensors: Tensors, parameters: EinsumParameters) -> Job:
+def _plan(tensors: Tensors, parameters: EinsumParameters, runtime: Runtime) -> Job:
     operands = list(tensors.values())
     signature = tuple([(array.shape, array.strides, array.dtype) for array in operands])
     contraction = plan_contraction(parameters.equation, signature)

@@ -8,7 +8,7 @@ from tensorserve.kernels.arrays import DType
 from tensorserve.kernels.contraction.labels import Sizes, among, without
 from tensorserve.kernels.contraction.layout import Pair
 from tensorserve.kernels.contraction.plan import ONES, Step
-from tensorserve.kernels.runtime import workers
+from tensorserve.kernels.runtime import costs
 
 _LONGEST_PIECE_NANOSECONDS = 50e6
 """A cancelled step stops after the pieces in progress."""
@@ -56,7 +56,7 @@ def staged_elements(step: Step, sizes: Sizes) -> int:
 
 def spill_nanoseconds(temporary: int) -> float:
     """The time lost as temporaries outgrow one cache after another."""
-    return 0.012 * temporary * min(5, math.log2(max(1, temporary / workers.TILE_BYTES)))
+    return 0.012 * temporary * min(5, math.log2(max(1, temporary / costs.TILE_BYTES)))
 
 
 def _next_factor(pieces: int, threads: int) -> int:
@@ -113,7 +113,7 @@ class Tiler(NamedTuple):
         factor = _next_factor(math.prod(parts.values()), self.threads)
         summed = without(step.terms[0], step.result)
         # Every cut through a summed label adds a whole partial result. The room is in elements.
-        room = max(*(sizes[term] / 4 for term in step.terms), workers.TILE_BYTES)
+        room = max(*(sizes[term] / 4 for term in step.terms), costs.TILE_BYTES)
         for label in step.result + summed:
             finer = {**parts, label: min(sizes[label], parts.get(label, 1) * factor)}
             partial_sums = math.prod([finer.get(each, 1) for each in summed])
@@ -126,23 +126,23 @@ class Tiler(NamedTuple):
         terms, before = list(step.terms), 0.0
         for factor, move in step.choice.loads:
             term = terms[factor.operand]
-            large = whole[term] * self.compute.itemsize > workers.TILE_BYTES
+            large = whole[term] * self.compute.itemsize > costs.TILE_BYTES
             if move.nanoseconds and large and without(cut, term):
                 terms[factor.operand] = among("".join(factor.groups), term)
-                before += move.nanoseconds / self.threads + workers.PARALLEL_NANOSECONDS
+                before += move.nanoseconds / self.threads + costs.PARALLEL_NANOSECONDS
         pair = Pair(
             (terms[0], terms[1]), step.result, True, sizes, self.compute, ONES in step.operands, cut
         )
         choice = pair.cheapest()[0] if anew else pair.estimate(step.choice.layout)
         piece = step._replace(terms=pair.terms, choice=choice)
         temporary = temporary_bytes(piece, sizes, self.compute, self.dtypes)
-        each = choice.nanoseconds + spill_nanoseconds(temporary) + workers.PIECE_NANOSECONDS
+        each = choice.nanoseconds + spill_nanoseconds(temporary) + costs.PIECE_NANOSECONDS
         partial_sums = math.prod([parts[label] for label in among(cut, pair.summed)])
         after = 0.3 * partial_sums * whole[step.result] * (partial_sums > 1)
         rounds = -(-math.prod(parts.values()) // self.threads)
         excess = max(
             each / _LONGEST_PIECE_NANOSECONDS,
-            temporary / (_MOST_TEMPORARY_TILES * workers.TILE_BYTES),
+            temporary / (_MOST_TEMPORARY_TILES * costs.TILE_BYTES),
         )
         return Tiling(parts, piece, before + rounds * each + after, excess)
 

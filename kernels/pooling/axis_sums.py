@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorserve.kernels import costs
 from tensorserve.kernels.arrays import Array, DType, Shape
 from tensorserve.kernels.pooling.geometry import Axis
-from tensorserve.kernels.runtime import Graph, Value
+from tensorserve.kernels.runtime import Graph, Value, costs
 from tensorserve.kernels.sums import sum_middle
 
 MAX_TERMS = 1024

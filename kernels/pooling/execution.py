@@ -11,8 +11,8 @@ from tensorserve.kernels.arrays import Array, Shape
 from tensorserve.kernels.pooling.geometry import Axis
 from tensorserve.kernels.pooling.lowering import Lowered, fastest_program, lower
 from tensorserve.kernels.pooling.strategy import Volume, fastest_strategy, plain_strategy
-from tensorserve.kernels.runtime import get_runtime, workers
-from tensorserve.kernels.runtime.workers import (
+from tensorserve.kernels.runtime import costs, get_runtime
+from tensorserve.kernels.runtime.tiles import (
     Tile,
     even_slices,
     is_short,
@@ -99,7 +99,7 @@ class Pooling:
         temporary = elements * volume.sum_dtype.itemsize
         # ONNX Runtime shares out its pooling by planes, and leaves slices to one thread.
         shared = (0.75 if strategy.sums else 1) if volume.planes > 1 else 0.5 * bool(strategy.sums)
-        in_cache = temporary <= 4 * workers.TILE_BYTES
+        in_cache = temporary <= 4 * costs.TILE_BYTES
         if in_cache and is_short(time * shared, time * (1 - shared), threads):
             return _Route(lower(volume, strategy), is_worth_threads(time * shared, threads))
         return _Route(None, False, time, temporary)

@@ -20,7 +20,7 @@ from tensorserve.kernels.pooling.execution import Pooling
 from tensorserve.kernels.pooling.geometry import lay_out_axes
 from tensorserve.kernels.pooling.parameters import PoolParameters
 from tensorserve.kernels.pooling.strategy import Volume
-from tensorserve.kernels.runtime import get_runtime
+from tensorserve.kernels.runtime import Runtime
 
 
 @lru_cache(maxsize=128)
@@ -41,9 +41,9 @@ def _pooling(
     return Pooling(volume, shape[:-3] + windows, threads), cost
 
 
-def _plan(tensors: Tensors, parameters: PoolParameters) -> Job:
+def _plan(tensors: Tensors, parameters: PoolParameters, runtime: Runtime) -> Job:
     x = tensors["x"]
-    pooling, cost = _pooling(x.shape, x.dtype, parameters, get_runtime().tile_threads)
+    pooling, cost = _pooling(x.shape, x.dtype, parameters, runtime.tile_threads)
     return Job(cost, lambda: {"output": pooling.run(x)})
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from tensorserve.kernels import costs
 from tensorserve.kernels.arrays import FLOAT32, FLOAT64, DType
 from tensorserve.kernels.pooling.axis_sums import MAX_TERMS, AxisSum, Lines, axis_sums, shifts
 from tensorserve.kernels.pooling.geometry import Axis
+from tensorserve.kernels.runtime import costs
 
 _Order = tuple[tuple[int, ...], ...]
 _DEPTH, _HEIGHT, _WIDTH = (0,), (1,), (2,)

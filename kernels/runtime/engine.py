@@ -13,11 +13,12 @@ import onnxruntime as ort
 
 from tensorserve.kernels.arrays import FLOAT32, Array, Shape, contiguous
 from tensorserve.kernels.runtime.config import RuntimeConfig
+from tensorserve.kernels.runtime.costs import SHORT_JOB_THREADS
 from tensorserve.kernels.runtime.graph import Graph, Program, Value
 from tensorserve.kernels.runtime.providers import choose_device, open_session
 from tensorserve.kernels.runtime.quota import memory_quota
 from tensorserve.kernels.runtime.session_cache import SessionCache
-from tensorserve.kernels.runtime.workers import SHORT_JOB_THREADS, Workers
+from tensorserve.kernels.runtime.workers import Workers
 
 logger = logging.getLogger("tensorserve")
 

@@ -12,7 +12,7 @@ import numpy as np
 from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.cancellation import check_cancelled
 from tensorserve.kernels.errors import InvalidValueError
-from tensorserve.kernels.inference import track
+from tensorserve.kernels.inference_mode import track
 from tensorserve.models.decoding.structures import map_leaves
 
 

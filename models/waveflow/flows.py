@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tensorserve.kernels.arrays import Array
-from tensorserve.kernels.reordering import reorder
-from tensorserve.kernels.runtime import get_runtime
+from tensorserve.kernels.runtime import Runtime
 from tensorserve.kernels.runtime.engine import DeviceTensor
+from tensorserve.kernels.shuffle.reordering import reorder
 from tensorserve.models.decoding import Decoder, dynamic_decode
 from tensorserve.models.waveflow import network
 from tensorserve.models.waveflow.config import WaveFlowConfig
@@ -31,8 +31,8 @@ def _as_signal(rows: Array) -> Array:
 class Flows:
     """A model's weights on the device. Holds no state, so it serves many calls at once."""
 
-    def __init__(self, config: WaveFlowConfig, weights: dict[str, Array]) -> None:
-        self.runtime = runtime = get_runtime()
+    def __init__(self, config: WaveFlowConfig, weights: dict[str, Array], runtime: Runtime) -> None:
+        self.runtime = runtime
         self.layout = layout = config.model
         self.upsampler = Upsampler(config, weights)
         self.layers = network.lay_out_layers(layout, runtime.tuned_for_cpu)
@@ -65,7 +65,7 @@ class Flows:
             for (item, columns), (rows, log_scales) in zip(tiling.tiles, results, strict=True):
                 x[item, 1:, columns] = self.runtime.to_host(rows)[..., 0]
                 log_det[item] += self.runtime.to_host(log_scales).item()
-            x = reorder(x, 1, permutation)
+            x = reorder(x, 1, permutation, self.runtime)
         return self._unfold(x), log_det
 
     def conditions(self, tiling: Tiling, mel: Array, first_column: int) -> list[Array]:
@@ -123,7 +123,7 @@ class _Inverse(Decoder):
     ) -> tuple[None, Array, None, Array]:
         flows, tiles = self.flows, self.tiling.tiles
         flow = flows.layout.n_flows - 1 - int(time[0])
-        x = reorder(states, 1, flows.permutations[flow])
+        x = reorder(states, 1, flows.permutations[flow], flows.runtime)
         caches = [
             [RowCache(layer.convolution, self.tiling.zero(layer, tile)) for layer in flows.layers]
             for tile in tiles

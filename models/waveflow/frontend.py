@@ -7,8 +7,8 @@ import soxr
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tensorserve.kernels.arrays import Array
-from tensorserve.kernels.runtime import Graph, Program, get_runtime
-from tensorserve.kernels.runtime.workers import even_slices
+from tensorserve.kernels.runtime import Graph, Program, Runtime
+from tensorserve.kernels.runtime.tiles import even_slices
 from tensorserve.models.waveflow.config import AudioConfig
 
 PEAK = 0.999
@@ -19,7 +19,9 @@ _FRAMES_PER_TILE = 192
 _KNEE_HERTZ, _KNEE_MEL, _LOG_STEP = 1000.0, 15.0, np.log(6.4) / 27
 
 
-def mel_spectrogram(audio: Array, sample_rate: int, config: AudioConfig) -> tuple[Array, Array]:
+def mel_spectrogram(
+    audio: Array, sample_rate: int, config: AudioConfig, runtime: Runtime
+) -> tuple[Array, Array]:
     """The mel (bands, frames) of mono float32 audio, and the scaled audio aligned with it."""
     if sample_rate != config.sample_rate:
         resampled = soxr.resample(np.ascontiguousarray(audio), sample_rate, config.sample_rate)
@@ -36,7 +38,7 @@ def mel_spectrogram(audio: Array, sample_rate: int, config: AudioConfig) -> tupl
 
     windows = sliding_window_view(padded, config.n_fft)[::hop]
     mel = np.empty((config.n_mels, frames), np.float32)
-    runtime, program = get_runtime(), _program(config)
+    program = _program(config)
     runtime.workers.for_each(
         lambda tile: runtime.run_into(program, [windows[tile]], mel.T[tile]),
         even_slices(frames, -(-frames // _FRAMES_PER_TILE)),

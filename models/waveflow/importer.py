@@ -19,7 +19,7 @@ from rich.progress import wrap_file
 
 from tensorserve.kernels.arrays import Array, Shape
 from tensorserve.kernels.errors import ModelError
-from tensorserve.models import layout
+from tensorserve.models.repository import layout
 from tensorserve.models.waveflow import storage
 from tensorserve.models.waveflow.config import AudioConfig, WaveFlowConfig
 from tensorserve.models.waveflow.pdparams import read_pdparams

@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike
 
 from tensorserve.kernels.arrays import Array, as_array
 from tensorserve.kernels.errors import ModelError
-from tensorserve.kernels.inference import inference_mode, track
-from tensorserve.models import layout
+from tensorserve.kernels.inference_mode import inference_mode, track
+from tensorserve.kernels.runtime import Runtime, get_runtime
+from tensorserve.models.repository import layout
 from tensorserve.models.waveflow import storage
 from tensorserve.models.waveflow.config import WaveFlowConfig
 from tensorserve.models.waveflow.tasks import Tasks
@@ -47,10 +48,13 @@ def newest_version(folder: Path) -> Path:
 class WaveFlow:
     """A vocoder. It keeps no state between calls, so threads may share one."""
 
-    def __init__(self, config: WaveFlowConfig, weights: dict[str, Array]) -> None:
+    def __init__(
+        self, config: WaveFlowConfig, weights: dict[str, Array], runtime: Runtime | None = None
+    ) -> None:
         self.config = config
         self.sample_rate = config.data.sample_rate
-        self.operations = Tasks(config, weights).operations()
+        self._runtime = runtime or get_runtime()
+        self.operations = Tasks(config, weights, self._runtime).operations()
 
     @classmethod
     def load(cls, path: str | PathLike[str] | None = None) -> Self:
@@ -67,7 +71,9 @@ class WaveFlow:
     ) -> Array:
         """Audio for a (bands, frames) mel or a batch. A given `z` is used as it is."""
         parameters = {"sigma": sigma, "seed": seed}
-        return self.operations["synthesize"].call(_tensors(mel=mel, z=z), parameters)["audio"]
+        return self.operations["synthesize"].call(
+            _tensors(mel=mel, z=z), parameters, self._runtime
+        )["audio"]
 
     def stream(
         self,
@@ -78,15 +84,19 @@ class WaveFlow:
     ) -> Iterator[Array]:
         """The audio of `synthesize` in successive chunks, in memory that does not grow with it."""
         parameters = {"sigma": sigma, "seed": seed, "stream": True}
-        job = self.operations["synthesize"].plan(_tensors(mel=mel, z=z), parameters)
+        job = self.operations["synthesize"].plan(_tensors(mel=mel, z=z), parameters, self._runtime)
         assert job.stream
-        return map(track, job.stream().chunks)
+        return (track(piece["audio"]) for piece in job.stream().pieces)
 
     def encode(self, audio: ArrayLike, mel: ArrayLike) -> Encoding:
         """The noise from which `synthesize` makes this audio, and the audio's likelihood."""
-        return Encoding(**self.operations["encode"].call(_tensors(audio=audio, mel=mel), {}))
+        return Encoding(
+            **self.operations["encode"].call(_tensors(audio=audio, mel=mel), {}, self._runtime)
+        )
 
     def mel(self, audio: ArrayLike, sample_rate: int) -> Features:
         """The mel of mono audio, or of a batch, at any sample rate."""
         parameters = {"sample_rate": sample_rate}
-        return Features(**self.operations["mel"].call(_tensors(audio=audio), parameters))
+        return Features(
+            **self.operations["mel"].call(_tensors(audio=audio), parameters, self._runtime)
+        )

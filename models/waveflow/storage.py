@@ -9,7 +9,8 @@ from safetensors import SafetensorError
 
 from tensorserve.kernels.arrays import Array, Shape
 from tensorserve.kernels.errors import ModelError, excerpt
-from tensorserve.models import layout
+from tensorserve.kernels.runtime import get_runtime
+from tensorserve.models.repository import layout
 from tensorserve.models.waveflow.config import WaveFlowConfig
 from tensorserve.models.waveflow.flows import Flows
 from tensorserve.models.waveflow.streaming import measure_overlap
@@ -57,7 +58,7 @@ def write(model: Path, config: WaveFlowConfig, weights: dict[str, Array]) -> Pat
     check_weights(weights, config.weight_shapes())
     weights = {name: np.ascontiguousarray(array, np.float32) for name, array in weights.items()}
     if config.stream_overlap_frames is None:
-        overlap = measure_overlap(Flows(config, weights), config)
+        overlap = measure_overlap(Flows(config, weights, get_runtime()), config)
         config = config.model_copy(update={"stream_overlap_frames": overlap})
     manifest = f"{config.model_dump_json(indent=2)}\n".encode()
     return layout.write_version(

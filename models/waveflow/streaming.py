@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator
 import numpy as np
 
 from tensorserve.kernels.arrays import Array
+from tensorserve.kernels.runtime import Runtime
 from tensorserve.models.waveflow.config import LAYERS, AudioConfig, WaveFlowConfig
 from tensorserve.models.waveflow.flows import Flows
 from tensorserve.models.waveflow.frontend import mel_spectrogram
@@ -58,7 +59,7 @@ def measure_overlap(flows: Flows, config: WaveFlowConfig) -> int:
     draw = np.random.default_rng(0)
     for frames in _PROBE_FRAMES:
         inner, margin = _columns(frames, config) * rows, _columns(frames // 6, config) * rows
-        mel = _vowel_mel(config.data, inner + 2 * margin, draw)[None]
+        mel = _vowel_mel(config.data, inner + 2 * margin, draw, flows.runtime)[None]
         z = draw.standard_normal((1, inner + 2 * margin), np.float32) * np.float32(
             config.model.sigma
         )
@@ -76,13 +77,15 @@ def measure_overlap(flows: Flows, config: WaveFlowConfig) -> int:
     return math.ceil(reach * config.model.n_flows * (rows - 1) * rows / hop)
 
 
-def _vowel_mel(config: AudioConfig, samples: int, draw: np.random.Generator) -> Array:
+def _vowel_mel(
+    config: AudioConfig, samples: int, draw: np.random.Generator, runtime: Runtime
+) -> Array:
     """A held vowel. A trained voice carries its pitch furthest, and with it any disturbance."""
     time = np.arange(samples) / config.sample_rate
     pitch = 200 + 40 * np.sin(2 * np.pi * 1.5 * time)
     phase = 2 * np.pi * np.cumsum(pitch) / config.sample_rate
     harmonics = sum(np.sin(n * phase) / (1 + (n / 3) ** 2) for n in range(1, 20))
     vowel = harmonics + 0.01 * draw.standard_normal(samples)
-    mel, _ = mel_spectrogram(vowel.astype(np.float32), config.sample_rate, config)
+    mel, _ = mel_spectrogram(vowel.astype(np.float32), config.sample_rate, config, runtime)
     # Speech is mostly well below its peak.
     return mel - np.float32(1)

@@ -11,14 +11,15 @@ from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.errors import InvalidValueError
 from tensorserve.kernels.operation import (
     WORK_PER_ELEMENT,
-    AudioStream,
     Cost,
     Job,
     Operation,
     Results,
+    Stream,
     Tensors,
 )
 from tensorserve.kernels.parameters import Parameters, seed_or_drawn
+from tensorserve.kernels.runtime import Runtime
 from tensorserve.models.waveflow import signals, streaming
 from tensorserve.models.waveflow.config import LAYERS, WaveFlowConfig
 from tensorserve.models.waveflow.declarations import (
@@ -41,8 +42,8 @@ def _finite(result: Array, field: str) -> Array:
 
 
 class Tasks:
-    def __init__(self, config: WaveFlowConfig, weights: dict[str, Array]) -> None:
-        self.config, self.flows = config, Flows(config, weights)
+    def __init__(self, config: WaveFlowConfig, weights: dict[str, Array], runtime: Runtime) -> None:
+        self.config, self.flows = config, Flows(config, weights, runtime)
         self._work_per_sample = 2.0 * sum(array.size for array in weights.values())
 
     @cached_property
@@ -51,7 +52,7 @@ class Tasks:
         return streaming.measure_overlap(self.flows, self.config) if stored is None else stored
 
     def operations(self) -> dict[str, Operation[Any]]:
-        planners: dict[str, Callable[[Tensors, Any], Job]] = {
+        planners: dict[str, Callable[[Tensors, Any, Runtime], Job]] = {
             "synthesize": self._plan_synthesis,
             "encode": self._plan_encoding,
             "mel": self._plan_mel,
@@ -73,42 +74,44 @@ class Tasks:
         floats = (bands + 1) * (1 + forward) + hidden * layout.channels + 8
         return Cost(samples * self._work_per_sample, 4 * samples, int(4 * samples * floats))
 
-    def _plan_synthesis(self, tensors: Tensors, parameters: SynthesizeParameters) -> Job:
+    def _plan_synthesis(
+        self, tensors: Tensors, parameters: SynthesizeParameters, runtime: Runtime
+    ) -> Job:
         mel = signals.mel_batch(tensors["mel"], self.config.data.n_mels)
         z = self._signal(tensors, "z") if "z" in tensors else None
         samples = self.config.model.default_samples(mel.shape[2]) if z is None else z.shape[1]
         if not samples:
             raise InvalidValueError(f"mel has too few frames ({mel.shape[2]}) for any audio", "mel")
-        facts = {"sample_rate": self.config.data.sample_rate}
+        scalars = {"sample_rate": self.config.data.sample_rate}
         if z is None:
-            facts["seed"] = seed_or_drawn(parameters.seed)
+            scalars["seed"] = seed_or_drawn(parameters.seed)
         sigma = self.config.model.sigma if parameters.sigma is None else parameters.sigma
 
         def noise(item: int) -> "_Noise":
-            return _Noise(None if z is None else z[item], [facts.get("seed", 0), item], sigma)
+            return _Noise(None if z is None else z[item], [scalars.get("seed", 0), item], sigma)
 
         def run() -> Results:
             drawn = np.stack([noise(item)(samples) for item in range(len(mel))])
             audio = _finite(self.flows.invert(mel, drawn), "mel")
             return {"audio": audio if tensors["mel"].ndim == 3 else audio[0]}
 
-        def chunks() -> Generator[Array, None, None]:
+        def pieces() -> Generator[Results, None, None]:
             for chunk in streaming.stream_chunks(
                 self.flows, self.config, mel[0], noise(0), samples, self.overlap_frames
             ):
-                yield _finite(chunk, "mel")
+                yield {"audio": _finite(chunk, "mel")}
 
         if not parameters.stream:
-            return Job(self._cost(len(mel) * samples, forward=False), run, facts)
+            return Job(self._cost(len(mel) * samples, forward=False), run, scalars)
         if len(mel) > 1:
             raise InvalidValueError(
                 "a stream is one WAV, so it takes one mel, not a batch", "stream"
             )
         window = streaming.longest_window(self.config, self.config.stream_overlap_frames or 0)
         cost = self._cost(min(samples, window), forward=False)
-        return Job(cost, run, facts, lambda: AudioStream(samples, chunks()))
+        return Job(cost, run, scalars, lambda: Stream(pieces(), samples))
 
-    def _plan_encoding(self, tensors: Tensors, parameters: Parameters) -> Job:
+    def _plan_encoding(self, tensors: Tensors, parameters: Parameters, runtime: Runtime) -> Job:
         mel = signals.mel_batch(tensors["mel"], self.config.data.n_mels)
         audio, sigma = self._signal(tensors, "audio"), self.config.model.sigma
 
@@ -125,13 +128,13 @@ class Tasks:
 
         return Job(self._cost(audio.size, forward=True), run)
 
-    def _plan_mel(self, tensors: Tensors, parameters: MelParameters) -> Job:
+    def _plan_mel(self, tensors: Tensors, parameters: MelParameters, runtime: Runtime) -> Job:
         audio, data = signals.recording_batch(tensors["audio"]), self.config.data
         resampled = audio.shape[1] * data.sample_rate // parameters.sample_rate
         frames = len(audio) * (resampled // data.hop_length + 1)
 
         def run() -> Results:
-            items = [mel_spectrogram(item, parameters.sample_rate, data) for item in audio]
+            items = [mel_spectrogram(item, parameters.sample_rate, data, runtime) for item in audio]
             mel, aligned = (
                 map(np.stack, zip(*items, strict=True)) if tensors["audio"].ndim == 2 else items[0]
             )

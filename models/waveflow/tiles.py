@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorserve.kernels.runtime import Runtime
 from tensorserve.kernels.runtime.engine import DeviceTensor
-from tensorserve.kernels.runtime.workers import even_slices
+from tensorserve.kernels.runtime.tiles import even_slices
 from tensorserve.models.waveflow.convolution import OUTPUTS
 from tensorserve.models.waveflow.network import SIGNAL_CHANNELS, Feeds, Layer, tile_feeds
 

@@ -13,7 +13,7 @@ import pytest
 
 from tensorserve import WaveFlow
 from tensorserve.kernels.errors import ModelError
-from tensorserve.models import layout
+from tensorserve.models.repository import layout
 from tensorserve.models.waveflow.importer import import_waveflow, read_checkpoint
 from tests.makers import DATA
 

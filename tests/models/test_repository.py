@@ -3,9 +3,10 @@ import onnx
 import pytest
 
 from tensorserve.kernels.errors import ModelError
-from tensorserve.models.loading import load_versions
-from tensorserve.models.repository import Repository
-from tensorserve.models.triton_config import read_config
+from tensorserve.kernels.runtime import get_runtime
+from tensorserve.models.repository.catalog import Repository
+from tensorserve.models.repository.loading import load_versions
+from tensorserve.models.repository.triton_config import read_config
 from tests.makers import write_gru, write_onnx, write_scaler
 
 
@@ -21,7 +22,7 @@ from tests.makers import write_gru, write_onnx, write_scaler
 def test_a_step_model_must_match_its_manifest(tmp_path, changes, cause):
     write_gru(tmp_path, **changes)
     with pytest.raises(ModelError, match=cause):
-        load_versions("gru", tmp_path)
+        load_versions("gru", tmp_path, get_runtime())
 
 
 @pytest.mark.parametrize("location", ["weights", "../../weights", "{root}/weights", "link"])
@@ -38,11 +39,13 @@ def test_external_data_stays_in_its_folder(tmp_path, location):
     model.graph.initializer[0].ClearField("raw_data")
     (version / "model.onnx").write_bytes(model.SerializeToString())
     if location == "weights":
-        operation = load_versions("m", version.parent)["1"].operations["infer"]
+        operation = (
+            load_versions("m", version.parent, get_runtime()).served["1"].operations["infer"]
+        )
         assert operation.call({"x": np.ones((1, 2), np.float32)}, {})["y"].tolist() == [[5, 5]]
     else:
         with pytest.raises(ModelError, match=r"(?i)external data"):
-            load_versions("m", version.parent)
+            load_versions("m", version.parent, get_runtime())
 
 
 def test_tritons_config_as_people_write_it(tmp_path):
@@ -61,7 +64,7 @@ def test_tritons_config_as_people_write_it(tmp_path):
 def test_a_fixed_first_axis_cannot_be_a_batch(tmp_path):
     write_onnx(tmp_path, "g (float[2] x) => (float[2] y) { y = Neg(x) }", "max_batch_size: 4")
     with pytest.raises(ModelError, match="fixed at 2"):
-        load_versions("m", tmp_path)
+        load_versions("m", tmp_path, get_runtime())
 
 
 def test_the_voice_can_be_replaced_and_the_operations_cannot(tmp_path):

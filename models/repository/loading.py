@@ -1,19 +1,17 @@
 """Loading a model folder of any kind."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tensorserve.kernels.errors import ModelError, excerpt
-from tensorserve.kernels.inference import inference_mode
-from tensorserve.kernels.operation import Operation
-from tensorserve.models import layout, triton_config
-from tensorserve.models.onnx_model import OnnxModel
-from tensorserve.models.step_model import StepModel
-from tensorserve.models.waveflow import WaveFlow
+from tensorserve.kernels.inference_mode import inference_mode
+from tensorserve.kernels.runtime import Runtime
+from tensorserve.models.decoding.step_model import StepModel
+from tensorserve.models.onnx.model import OnnxModel
+from tensorserve.models.repository import layout, triton_config
+from tensorserve.models.repository.served import ServedModel, Versions
+from tensorserve.models.waveflow import WaveFlow, storage
 
 _FOREIGN_FILES = {
     "model.plan": "TensorRT",
@@ -33,23 +31,8 @@ class ForeignModelError(ModelError):
         super().__init__(f"it needs {excerpt(back_end)}, and tensorserve runs only ONNX models")
 
 
-@dataclass(frozen=True)
-class ServedModel:
-    """One version of a model."""
-
-    name: str
-    version: str
-    platform: str
-    operations: Mapping[str, Operation[Any]]
-    max_batch_size: int = 0
-
-    @property
-    def default_operation(self) -> Operation[Any]:
-        return next(iter(self.operations.values()))
-
-
 @inference_mode()
-def load_versions(name: str, folder: Path) -> dict[str, ServedModel]:
+def load_versions(name: str, folder: Path, runtime: Runtime) -> Versions:
     """Every version, loaded and warm, lowest first."""
     config = triton_config.read_config(folder)
     if config.foreign_back_end:
@@ -57,26 +40,34 @@ def load_versions(name: str, folder: Path) -> dict[str, ServedModel]:
     versions = layout.version_folders(folder)
     if not versions:
         raise ModelError(f"it has no numbered version folder; the layout is NAME/1/{layout.GRAPH}")
-    return {str(number): _load(name, path, config) for number, path in versions.items()}
+    return Versions(
+        {str(number): _load(name, path, config, runtime) for number, path in versions.items()}
+    )
 
 
-def _load(name: str, version: Path, config: triton_config.TritonConfig) -> ServedModel:
+def _load(
+    name: str, version: Path, config: triton_config.TritonConfig, runtime: Runtime
+) -> ServedModel:
     if not (version / layout.MANIFEST).exists():
         graph = version / config.graph_file
         for file, back_end in _FOREIGN_FILES.items():
             if (version / file).exists() and not graph.exists():
                 raise ForeignModelError(back_end)
         # Triton keeps a model with external weights in a folder of the file's name.
-        model = OnnxModel(graph / layout.GRAPH if graph.is_dir() else graph, config.max_batch_size)
+        model = OnnxModel(
+            graph / layout.GRAPH if graph.is_dir() else graph, config.max_batch_size, runtime
+        )
         operations = {"infer": model.operation}
         return ServedModel(
             name, version.name, "onnxruntime_onnx", operations, config.max_batch_size
         )
     kind = layout.read_manifest(version).get("kind")
     if kind == "step_decoder":
-        return ServedModel(name, version.name, kind, {"decode": StepModel(version).operation})
+        return ServedModel(
+            name, version.name, kind, {"decode": StepModel(version, runtime).operation}
+        )
     if kind == "waveflow":
-        vocoder = WaveFlow.load(version)
+        vocoder = WaveFlow(*storage.read(version), runtime)
         silence = np.full(
             (vocoder.config.data.n_mels, _WARM_UP_FRAMES * vocoder.config.model.n_group), -9
         )

@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 
 from tensorserve.kernels.arrays import Array, DType, contiguous
-from tensorserve.kernels.runtime import Graph, Program, Runtime, get_runtime, workers
-from tensorserve.kernels.runtime.workers import Tile, is_short, is_worth_threads, split, tile_count
+from tensorserve.kernels.runtime import Graph, Program, Runtime, costs
+from tensorserve.kernels.runtime.tiles import Tile, is_short, is_worth_threads, split, tile_count
 
 _GATHER_MIN_WORDS = 10
 """Gather pays about as much to start a block as GatherElements does to move ten words."""
@@ -44,7 +44,7 @@ def _reinterpret(array: Array, dtype: DType) -> Array:
     return array.reshape(-1).view(np.uint8).view(dtype)
 
 
-def reorder(x: Array, axis: int, order: Array) -> Array:
+def reorder(x: Array, axis: int, order: Array, runtime: Runtime) -> Array:
     """`numpy.take` for a valid int64 permutation."""
     if not x.nbytes:
         return np.empty(x.shape, x.dtype)
@@ -52,7 +52,6 @@ def reorder(x: Array, axis: int, order: Array) -> Array:
     word = _WORDS[math.gcd(block, 8)]
     words = block // word.itemsize
     source = contiguous(_reinterpret(contiguous(x), word)).reshape(-1, len(order), words)
-    runtime = get_runtime()
     threads = runtime.tile_threads
     by_block = words >= _GATHER_MIN_WORDS or source.size // words <= _FEW_BLOCKS
     time = source.size * (0.05 * word.itemsize + 8 / words if by_block else 0.7)
@@ -95,7 +94,7 @@ def _reorder_in_tiles(
 
 
 def _rows_in_a_tile(source: Array) -> int:
-    return min(len(source), workers.TILE_BYTES // source[0].nbytes)
+    return min(len(source), costs.TILE_BYTES // source[0].nbytes)
 
 
 def _reorder_transposed(runtime: Runtime, source: Array, order: Array) -> Array:

@@ -18,7 +18,8 @@ from tensorserve.kernels.operation import (
     Tensors,
 )
 from tensorserve.kernels.parameters import Parameters
-from tensorserve.models.onnx_session import OnnxSession
+from tensorserve.kernels.runtime import Runtime
+from tensorserve.models.onnx.session import OnnxSession
 
 _WORK_PER_SECOND = 1e11
 _WORK_RANGE = 2 * BRIEF_WORK, 1e12
@@ -27,8 +28,8 @@ never high enough to be refused."""
 
 
 class OnnxModel:
-    def __init__(self, path: Path, max_batch_size: int) -> None:
-        self._session = session = OnnxSession(path)
+    def __init__(self, path: Path, max_batch_size: int, runtime: Runtime) -> None:
+        self._session = session = OnnxSession(path, runtime)
         self._max_batch_size = max_batch_size
         self._last_run = 1.0, 1, 0
         """Seconds, input bytes and output bytes, from which the next run's cost is guessed."""
@@ -51,13 +52,13 @@ class OnnxModel:
         with suppress(InvalidValueError):
             self._run(session.sample_inputs())
 
-    def _plan(self, tensors: Tensors, parameters: Parameters) -> Job:
+    def _plan(self, tensors: Tensors, parameters: Parameters, runtime: Runtime) -> Job:
         for name, array in tensors.items():
             self._session.check(name, array)
         seconds, given, made = self._last_run
         size = sum(array.nbytes for array in tensors.values())
         work = np.clip(seconds * max(1, size / given) * _WORK_PER_SECOND, *_WORK_RANGE)
-        cost = Cost(float(work), min(made, made * size // given))
+        cost = Cost(float(work), min(made, made * size // given), guessed=True)
         return Job(cost, lambda: self._run(tensors), batchable=self._batchable(tensors))
 
     def _batchable(self, tensors: Tensors) -> Batchable | None:

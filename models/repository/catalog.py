@@ -5,19 +5,18 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorserve.kernels.contraction import EINSUM
 from tensorserve.kernels.errors import InvalidValueError, ModelError, NotFoundError, excerpt
-from tensorserve.kernels.pooling import AVG_POOL3D
+from tensorserve.kernels.operations import OPERATIONS
 from tensorserve.kernels.runtime import get_runtime
-from tensorserve.kernels.shuffle import SHUFFLE_DIM
-from tensorserve.models.loading import ForeignModelError, ServedModel, load_versions
+from tensorserve.models.repository.loading import ForeignModelError, load_versions
+from tensorserve.models.repository.served import ServedModel
 from tensorserve.models.waveflow.model import BUNDLED_VOICE
 
 logger = logging.getLogger("tensorserve")
 
 BUILT_IN = {
     operation.name: ServedModel(operation.name, "1", "tensorserve", {operation.name: operation})
-    for operation in (AVG_POOL3D, EINSUM, SHUFFLE_DIM)
+    for operation in OPERATIONS
 }
 VOICE = "waveflow"
 
@@ -85,7 +84,7 @@ class Repository:
         folder = self._folder(name)
         with self._changing:
             try:
-                self._entries[name] = Entry(load_versions(name, folder))
+                self._entries[name] = Entry(load_versions(name, folder, get_runtime()).served)
             except (OSError, MemoryError, InvalidValueError) as error:
                 raise ModelError(
                     f"cannot load it: {getattr(error, 'strerror', None) or error!r}"

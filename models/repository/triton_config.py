@@ -7,7 +7,7 @@ from typing import NamedTuple
 from google.protobuf import text_format
 
 from tensorserve.kernels.errors import ModelError
-from tensorserve.models.layout import GRAPH
+from tensorserve.models.repository.layout import GRAPH
 
 logger = logging.getLogger("tensorserve")
 

@@ -20,10 +20,10 @@ from tensorserve.kernels.operation import (
     TensorSpec,
 )
 from tensorserve.kernels.parameters import Parameters
-from tensorserve.kernels.runtime import get_runtime
-from tensorserve.models import layout
+from tensorserve.kernels.runtime import Runtime
 from tensorserve.models.decoding import BeamSearchDecoder, dynamic_decode
-from tensorserve.models.onnx_session import OnnxSession
+from tensorserve.models.onnx.session import OnnxSession
+from tensorserve.models.repository import layout
 
 _WORK_PER_STEP = 2e7
 """The loop's own time for a step, in operations."""
@@ -78,11 +78,11 @@ DECODE = Declaration(
 
 
 class StepModel:
-    def __init__(self, version: Path) -> None:
+    def __init__(self, version: Path, runtime: Runtime) -> None:
         self._manifest = layout.validate(
             StepManifest, layout.read_manifest(version), layout.MANIFEST
         )
-        self._session = OnnxSession(version / layout.GRAPH)
+        self._session = OnnxSession(version / layout.GRAPH, runtime)
         self._check_names()
         self._weight_bytes = sum(file.stat().st_size for file in version.iterdir())
         self._states = [self._session.inputs[pair.input] for pair in self._manifest.states]
@@ -119,7 +119,7 @@ class StepModel:
         }
         return outputs[manifest.logits_output].reshape(len(tokens), -1), following
 
-    def _plan(self, states: Tensors, parameters: DecodeParameters) -> Job:
+    def _plan(self, states: Tensors, parameters: DecodeParameters, runtime: Runtime) -> Job:
         names = [spec.name for spec in self._states]
         if sorted(states) != sorted(names):
             raise InvalidValueError(
@@ -130,7 +130,7 @@ class StepModel:
         batch = shared_batch([array.shape for array in states.values()], "states")
         if not batch:
             raise InvalidValueError("the states' batch is empty", "states")
-        limit = get_runtime().config.max_decode_steps
+        limit = runtime.config.max_decode_steps
         steps = (
             min(_DEFAULT_MAX_STEP_NUM, limit)
             if parameters.max_step_num is None

@@ -11,7 +11,7 @@ from tensorserve.kernels.arrays import Array, DType, contiguous
 from tensorserve.kernels.cancellation import current_cancellation
 from tensorserve.kernels.errors import InvalidTypeError, InvalidValueError, ModelError
 from tensorserve.kernels.operation import Results, Tensors, TensorSpec
-from tensorserve.kernels.runtime import get_runtime
+from tensorserve.kernels.runtime import Runtime
 
 _SOURCE_LOCATION = re.compile(r"\S+\.(cc|h):\d+ .*?\) ")
 
@@ -36,13 +36,13 @@ def _spec(argument: Any) -> TensorSpec:
 
 
 class OnnxSession:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, runtime: Runtime) -> None:
         self._folder = path.parent
         if not path.is_file():
             raise ModelError(f"version {path.parent.name} has no {path.name}")
         try:
             # ONNX Runtime refuses external data that lies outside the model's folder.
-            self._session = get_runtime().open_model(path)
+            self._session = runtime.open_model(path)
         except Exception as error:  # Its errors share no narrower base class.
             raise ModelError(
                 f"cannot load {path.name}: {_plain_reason(error, self._folder)}"

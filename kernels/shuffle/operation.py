@@ -19,7 +19,8 @@ from tensorserve.kernels.operation import (
     TensorSpec,
 )
 from tensorserve.kernels.parameters import Boolean, Integer, Parameters, Seed, seed_or_drawn
-from tensorserve.kernels.reordering import reorder
+from tensorserve.kernels.runtime import Runtime
+from tensorserve.kernels.shuffle.reordering import reorder
 
 _INDICES = TypeAdapter(list[Annotated[int, Field(strict=True, ge=-(2**63), lt=2**63)]])
 
@@ -66,7 +67,7 @@ def _check_permutation(perm: Array, length: int) -> None:
         raise InvalidValueError(f"perm repeats the index {np.bincount(perm).argmax()}", "perm")
 
 
-def _plan(tensors: Tensors, parameters: ShuffleParameters) -> Job:
+def _plan(tensors: Tensors, parameters: ShuffleParameters, runtime: Runtime) -> Job:
     x, given = tensors["x"], parameters.perm
     if x.dtype.hasobject:
         raise InvalidTypeError("x must hold numbers, not objects or strings", "x")
@@ -74,23 +75,25 @@ def _plan(tensors: Tensors, parameters: ShuffleParameters) -> Job:
         raise InvalidValueError(f"axis is out of range for x of shape {x.shape}", "axis")
     axis = parameters.axis % x.ndim
     length = x.shape[axis]
-    facts = {}
+    scalars = {}
     if given is not None:
         _check_permutation(given, length)
     elif parameters.inverse and parameters.seed is None:
         raise InvalidValueError("inverse needs the perm or the seed to undo", "perm")
     else:
-        facts["seed"] = seed_or_drawn(parameters.seed)
+        scalars["seed"] = seed_or_drawn(parameters.seed)
 
     def run() -> Results:
-        order = perm = np.random.default_rng(facts["seed"]).permutation(length) if facts else given
+        order = perm = (
+            np.random.default_rng(scalars["seed"]).permutation(length) if scalars else given
+        )
         assert perm is not None and order is not None
         if parameters.inverse:
             order = np.empty_like(perm)
             order[perm] = np.arange(length)
-        return {"output": reorder(x, axis, order), "perm": perm}
+        return {"output": reorder(x, axis, order, runtime), "perm": perm}
 
-    return Job(Cost(WORK_PER_ELEMENT * (x.size + 8 * length), x.nbytes + 8 * length), run, facts)
+    return Job(Cost(WORK_PER_ELEMENT * (x.size + 8 * length), x.nbytes + 8 * length), run, scalars)
 
 
 SHUFFLE_DIM = Operation(

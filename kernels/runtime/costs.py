@@ -7,6 +7,14 @@ timing, makes the same call give the same bits every time.
 
 from tensorserve.kernels.arrays import DType
 
+TILE_BYTES = 1024 * 1024
+"""Small enough to stay in cache, large enough for the Python between tiles not to count."""
+PARALLEL_NANOSECONDS = 130_000
+"""What it costs to hand tiles to a sleeping thread and to collect them."""
+PIECE_NANOSECONDS = 70_000
+"""The Python around one tile's run, during which other threads may have to wait for the GIL."""
+SHORT_JOB_THREADS = 4
+
 NODE = 2500
 """Feeding and dispatching one node."""
 INNER_LOOP = 12

@@ -1,0 +1,1 @@
+"""Models on disk: their layout and configuration, loading them, and which are served."""

@@ -1,0 +1,36 @@
+"""A loaded model of any kind, as the server sees it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from tensorserve.kernels.operation import Operation
+
+
+@dataclass(frozen=True, eq=False)
+class ServedModel:
+    """One version of a model."""
+
+    name: str
+    version: str
+    platform: str
+    operations: Mapping[str, Operation[Any]]
+    max_batch_size: int = 0
+    config: ModelConfig = field(default_factory=ModelConfig)
+    """The configuration that is in effect, in Triton's schema."""
+    labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The names of an output's classes."""
+
+    @property
+    def default_operation(self) -> Operation[Any]:
+        return next(iter(self.operations.values()))
+
+
+class Versions(NamedTuple):
+    """The versions that a model's policy selects, lowest first."""
+
+    served: dict[str, ServedModel]
+    failed: Mapping[str, str] = {}
+    """Why each of the others cannot be served."""
