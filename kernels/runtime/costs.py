@@ -14,6 +14,10 @@ PARALLEL_NANOSECONDS = 130_000
 PIECE_NANOSECONDS = 70_000
 """The Python around one tile's run, during which other threads may have to wait for the GIL."""
 SHORT_JOB_THREADS = 4
+LONGEST_WHOLE_RUN = 30
+"""In units of `PARALLEL_NANOSECONDS`. A longer job is cut, so that it can be cancelled."""
+THREADED_RUN_SHARE = 0.25
+"""Of `PARALLEL_NANOSECONDS`: what it takes to wake ONNX Runtime's own threads."""
 
 NODE = 2500
 """Feeding and dispatching one node."""

@@ -2,11 +2,52 @@
 
 import itertools
 import math
+from enum import Enum, auto
+from typing import NamedTuple
 
 from tensorserve.kernels.arrays import Shape
 from tensorserve.kernels.runtime import costs
 
 Tile = tuple[slice, ...]
+
+
+class Run(Enum):
+    WHOLE = auto()
+    """One run, on the calling thread."""
+    THREADED = auto()
+    """One run, which ONNX Runtime shares among its threads."""
+    TILED = auto()
+    """Many runs, which our workers share."""
+
+
+class Effort(NamedTuple):
+    """What a job takes as one run, in nanoseconds of one core."""
+
+    shared: float
+    """The part that ONNX Runtime's threads would divide among them."""
+    serial: float = 0
+    fits: bool = True
+    """False where the job must be cut, as when its temporaries would outgrow the cache."""
+
+
+def choose_run(effort: Effort, threads: int, tiled_nanoseconds: float | None = None) -> Run:
+    """The way in which a job ends soonest on the CPU.
+
+    ONNX Runtime's threads wake faster than ours, but take only the shared part. Unless their time
+    is given, the tiles are taken to share all of the work evenly.
+    """
+    shared, serial, fits = effort
+    whole = shared / min(threads, costs.SHORT_JOB_THREADS) + serial
+    tiled = (tiled_nanoseconds or (shared + serial) / threads) + costs.PARALLEL_NANOSECONDS
+    if fits and whole <= tiled and whole < costs.LONGEST_WHOLE_RUN * costs.PARALLEL_NANOSECONDS:
+        return whole_run(shared, threads)
+    return Run.TILED
+
+
+def whole_run(shared_nanoseconds: float, threads: int) -> Run:
+    """For a job that is not to be cut."""
+    waking = costs.THREADED_RUN_SHARE * costs.PARALLEL_NANOSECONDS
+    return Run.THREADED if threads > 1 and shared_nanoseconds > waking else Run.WHOLE
 
 
 def tile_count(nanoseconds: float, streamed_bytes: float, threads: int) -> int:
@@ -16,18 +57,11 @@ def tile_count(nanoseconds: float, streamed_bytes: float, threads: int) -> int:
 
 
 def is_short(shared: float, serial: float, threads: int, tiled: float | None = None) -> bool:
-    """Whether a job ends sooner whole than in tiles. Times are in nanoseconds.
-
-    ONNX Runtime's threads wake faster than ours, but take only the `shared` part. Unless
-    their time is given, the tiles are taken to share all of the work evenly.
-    """
-    whole = shared / min(threads, costs.SHORT_JOB_THREADS) + serial
-    tiled = tiled or (shared + serial) / threads
-    return whole <= tiled + costs.PARALLEL_NANOSECONDS and whole < 30 * costs.PARALLEL_NANOSECONDS
+    return choose_run(Effort(shared, serial), threads, tiled) is not Run.TILED
 
 
 def is_worth_threads(nanoseconds: float, threads: int) -> bool:
-    return threads > 1 and nanoseconds > costs.PARALLEL_NANOSECONDS / 4
+    return whole_run(nanoseconds, threads) is Run.THREADED
 
 
 def even_slices(length: int, count: int) -> list[slice]:
