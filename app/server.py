@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 from tensorserve.http.application import create_app
 from tensorserve.http.connection import Connection
 from tensorserve.kernels.runtime import Runtime, configure, get_runtime
-from tensorserve.kernels.runtime.providers import choose_device
+from tensorserve.kernels.runtime.choice import choose_device
 from tensorserve.logs import configure_logging
 from tensorserve.metrics import SHARED_FOLDER_VARIABLE
 from tensorserve.models.repository.catalog import holds_onnx_models

@@ -1,7 +1,15 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tensorserve.kernels.runtime import Runtime, RuntimeConfig, costs, get_runtime, use_runtime
+from tensorserve.kernels.runtime import (
+    Runtime,
+    RuntimeConfig,
+    Target,
+    costs,
+    get_runtime,
+    use_runtime,
+)
+from tensorserve.kernels.runtime.gpu import MAX_GPU_RANK
 from tensorserve.kernels.shuffle import reordering
 
 settings.register_profile(
@@ -15,7 +23,9 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="where tests compute")
+    parser.addoption(
+        "--device", default="cpu", choices=["cpu", "cuda", "webgpu"], help="where tests compute"
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,7 +44,8 @@ def lowering(request, device, monkeypatch):
         return
     # A thread count that nothing else uses keeps these plans apart in the caches.
     runtime = Runtime(RuntimeConfig(device=device, threads=3))
-    runtime.tuned_for_cpu = request.param == "tiled"
+    if device == "cpu" and request.param == "plain":
+        runtime.target = Target(tiled=False, max_rank=MAX_GPU_RANK)
     monkeypatch.setattr(costs, "TILE_BYTES", 256)
     monkeypatch.setattr(costs, "PARALLEL_NANOSECONDS", 1)
     monkeypatch.setattr(costs, "PIECE_NANOSECONDS", 1)

@@ -14,8 +14,22 @@ def memory_share(fraction: float) -> ByteSize:
 
 
 class RuntimeConfig(BaseModel):
-    device: Literal["auto", "cpu", "cuda"] = Field(
-        "auto", description="Where arithmetic runs. `cuda` refuses to start without working CUDA."
+    device: Literal["auto", "cpu", "cuda", "webgpu"] = Field(
+        "auto",
+        description="Where arithmetic runs. `auto` takes CUDA if it works, else the CPU. "
+        "`cuda` and `webgpu` refuse to start unless they work.",
+    )
+    gpu_index: int | None = Field(
+        None, ge=0, description="Which GPU to use. Default: the first; workers spread over all."
+    )
+    gpu_memory_bytes: ByteSize | None = Field(
+        None,
+        ge=MIB,
+        description="Most memory to use on one GPU. Default: 90% of it on CUDA; half of the "
+        "memory limit on WebGPU, which does not tell.",
+    )
+    gpu_share: float = Field(
+        1, gt=0, le=1, description="This process's part of that memory. Workers divide it."
     )
     threads: int = Field(
         default_factory=cpu_quota,

@@ -1,29 +1,31 @@
 """The runtime: a device, a session cache and the threads that use them."""
 
 import logging
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias, cast
+from typing import Any, cast
 
 import numpy as np
 import onnxruntime as ort
+from onnx import ModelProto
 
-from tensorserve.kernels.arrays import FLOAT32, Array, Shape, contiguous
+from tensorserve.kernels.arrays import Array, DType, Shape, contiguous
+from tensorserve.kernels.runtime.choice import choose_device
 from tensorserve.kernels.runtime.config import RuntimeConfig
 from tensorserve.kernels.runtime.costs import SHORT_JOB_THREADS
-from tensorserve.kernels.runtime.graph import Graph, Program, Value
-from tensorserve.kernels.runtime.providers import choose_device, open_session
-from tensorserve.kernels.runtime.quota import memory_quota
+from tensorserve.kernels.runtime.device import Device, session_options, start_global_pool
+from tensorserve.kernels.runtime.faults import GraphError
+from tensorserve.kernels.runtime.forks import abandon_in_child, restart_in_child
+from tensorserve.kernels.runtime.gpu import GpuSession
+from tensorserve.kernels.runtime.graph import Program
+from tensorserve.kernels.runtime.model_files import ModelFiles
+from tensorserve.kernels.runtime.model_session import ModelSession
 from tensorserve.kernels.runtime.session_cache import SessionCache
+from tensorserve.kernels.runtime.sessions import Session
+from tensorserve.kernels.runtime.tensors import Tensor, to_host
 from tensorserve.kernels.runtime.workers import Workers
 
 logger = logging.getLogger("tensorserve")
-
-DeviceTensor: TypeAlias = Array | ort.OrtValue
-"""On the CPU a plain array, which is quicker to feed than a bound value."""
 
 _THREADED_SESSIONS = 12
 _SPIN_MICROSECONDS = 150
@@ -43,34 +45,53 @@ class Runtime:
     a process that tensorserve owns may ask for that.
     """
 
-    def __init__(self, config: RuntimeConfig, global_pool: bool = False) -> None:
+    def __init__(
+        self, config: RuntimeConfig, global_pool: bool = False, device: Device | None = None
+    ) -> None:
         self.config = config
-        self.device = choose_device(config)
-        logger.info("Using the device %s: %s", *self.device)
-        self.tuned_for_cpu = self.device.name == "cpu"
-        """Whether kernels should tile their work and use the lowerings that favour a CPU."""
-        self._global_pool = global_pool
         if global_pool:
-            ort.set_global_thread_pool_sizes(config.threads, 1)
-        self.workers = Workers(config.threads if self.tuned_for_cpu and not global_pool else 1)
-        _share_one_arena()
+            start_global_pool(config.threads)
+        self.device = device or choose_device(config)
+        if device is None:
+            logger.info("Using the device %s: %s", self.device.name, self.device.reason)
+        self.target = self.device.target(1 if global_pool else config.threads)
+        self.workers = Workers(self.target.threads)
+        self._on_cpu = self.device.memory_bytes is None
+        self.host: Runtime = (
+            self if self._on_cpu else Runtime(config, global_pool, Device("it backs the GPU"))
+        )
+        """The runtime for what the device does not compute."""
+        self.restart()
+        restart_in_child(self)
 
-        size = config.session_cache_bytes
-        self._sessions = SessionCache(self._build_session, config.session_cache_count, size)
+    def restart(self) -> None:
+        """Begin with no sessions. After a fork, the old ones' threads and locks are unusable."""
+        count, size = self.config.session_cache_count, self.config.session_cache_bytes
+        self._sessions = SessionCache(self._build_session, count, size)
         self._threaded_sessions = SessionCache(
             self._build_threaded_session, _THREADED_SESSIONS, size
         )
 
     @property
-    def tile_threads(self) -> int | None:
-        """The threads that share a job's tiles; None on a device where jobs stay whole."""
-        return self.workers.threads if self.tuned_for_cpu else None
+    def tuned_for_cpu(self) -> bool:
+        return self.target.tiled
 
-    def run(self, program: Program, *inputs: Array, threaded: bool = False) -> list[Array]:
+    @property
+    def tile_threads(self) -> int | None:
+        return self.target.threads if self.target.tiled else None
+
+    def computing(self, *dtypes: DType) -> "Runtime":
+        """The runtime to plan for and run on, for arithmetic in these types."""
+        return self if self._on_cpu or self.device.computes(dtypes) else self.host
+
+    def run(self, program: Program, *inputs: Tensor, threaded: bool = False) -> list[Array]:
         """`threaded` lets ONNX Runtime share the run out, for work too short to tile."""
-        session = (self._threaded_sessions if threaded else self._sessions).get(program)
-        outputs: list[Array] = session.run(program.outputs, program.feeds(inputs))
-        return outputs
+        if self._on_cpu:
+            session = (self._threaded_sessions if threaded else self._sessions).get(program)
+            return session.run(program.outputs, program.feeds(inputs))  # type: ignore[arg-type]
+        named: dict[str, Tensor] = dict(zip(program.inputs, inputs, strict=True))
+        session, feeds = self._prepare(program, named)
+        return session.run(program.outputs, feeds)
 
     def run_into(
         self, program: Program, inputs: Sequence[Array], out: Array, shape: Shape | None = None
@@ -81,133 +102,91 @@ class Runtime:
             out[...] = first.reshape(out.shape)
             return others
         session = self._sessions.get(program)
-        binding = session.io_binding()
-        # A binding borrows its arrays, so `feeds` has to outlive the run.
-        feeds = program.feeds(inputs)
-        for name, array in feeds.items():
-            binding.bind_cpu_input(name, array)
-        written, *returned = program.outputs
-        binding.bind_output(written, "cpu", 0, out.dtype, shape or out.shape, out.ctypes.data)
-        for name in returned:
-            binding.bind_output(name)
-        session.run_with_iobinding(binding)
-        return [value.numpy() for value in binding.get_outputs()[1:]] if returned else []
+        return session.run_into(program.outputs, program.feeds(inputs), out, shape or out.shape)
 
-    def to_device(self, array: Array) -> DeviceTensor:
-        if self.tuned_for_cpu:
-            return contiguous(array)
-        return ort.OrtValue.ortvalue_from_numpy(contiguous(array), self.device.name, 0)
+    def run_on_device(self, program: Program, inputs: Mapping[Any, Tensor]) -> list[Tensor]:
+        """Run on named tensors and leave the results on the device, for a later run to read.
 
-    def to_host(self, tensor: DeviceTensor) -> Array:
-        return tensor if isinstance(tensor, np.ndarray) else cast(Array, tensor.numpy())
-
-    def run_on_device(
-        self, program: Program, inputs: Mapping[str, DeviceTensor]
-    ) -> list[DeviceTensor]:
-        """Run on named tensors and leave the results on the device, for state between steps."""
-        session = self._sessions.get(program)
-        if self.tuned_for_cpu:
+        Arrays must be contiguous, as `to_device` and earlier runs give them.
+        """
+        if self._on_cpu:
             feeds = {name: inputs[name] for name in program.inputs} | program.constants
-            return cast(list[DeviceTensor], session.run(program.outputs, feeds))
-        binding = session.io_binding()
-        for name in program.inputs:
-            binding.bind_ortvalue_input(name, inputs[name])
-        for name, array in program.constants.items():
-            binding.bind_cpu_input(name, array)
-        for name in program.outputs:
-            binding.bind_output(name, self.device.name)
-        session.run_with_iobinding(binding)
-        # Each output keeps its binding alive, and with it whatever is still bound.
-        binding.clear_binding_inputs()
-        return cast(list[DeviceTensor], binding.get_outputs())
+            return cast(list[Tensor], self._sessions.get(program).run(program.outputs, feeds))
+        session, feeds = self._prepare(program, inputs)
+        return session.run_bound(program.outputs, feeds, program.outputs)
 
-    def open_model(self, path: Path) -> ort.InferenceSession:
-        """Open a user's ONNX file, optimized and with ONNX Runtime's own threads."""
-        options = self._options(self.config.threads)
+    def to_device(self, array: Array) -> Tensor:
+        return self.device.hold(array)
+
+    def to_host(self, tensor: Tensor) -> Array:
+        return to_host(tensor)
+
+    def load_model(self, path: Path, graph: ModelProto | None = None) -> ModelSession:
+        """Open a user's ONNX file, optimized and with ONNX Runtime's own threads.
+
+        `graph` stands in for the file's own, and may refer to the same external data. Once this
+        returns, no file is needed. It raises as `ModelSession.run` does.
+        """
+        options = session_options(self.config.threads)
         # An idle model's threads would otherwise spin on cores that other models need.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        return open_session(path, options, self.device.name, self.config)
+        # Weights inside the arena's regions would keep those from ever being given back.
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+        files = ModelFiles(path, graph)
+        files.supply(options)
+        try:
+            session = self.device.open(files.model, options)
+        except GraphError as error:
+            raise GraphError(str(error).replace(f"{path.parent}/", "")) from None
+        abandon_in_child(session)
+        if isinstance(session, GpuSession) and session.on_cpu:
+            # Arithmetic on shapes is routinely among them.
+            logger.info("%s runs these on the CPU: %s", path, ", ".join(sorted(session.on_cpu)))
+        return ModelSession(session)
+
+    def open_model(self, path: Path) -> ort.InferenceSession:
+        return self.load_model(path)._session.onnx
 
     def trim(self) -> None:
-        """Give the arena's unused memory back to the system, after a large job."""
-        graph = Graph()
-        program = graph.finish(graph.op("Identity", graph.constant([0.0], "float32")))
-        options = ort.RunOptions()
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-        self._sessions.get(program).run(None, program.constants, options)
+        """Give unused memory back to the system, after a large job."""
+        self.device.trim()
+        if not self._on_cpu:
+            self.host.trim()
 
     def cache_statistics(self) -> dict[str, int]:
-        plain, threaded = self._sessions.statistics(), self._threaded_sessions.statistics()
-        return {name: plain[name] + threaded[name] for name in plain}
+        caches = [
+            cache.statistics()
+            for runtime in {self, self.host}
+            for cache in (runtime._sessions, runtime._threaded_sessions)
+        ]
+        return {name: sum(cache[name] for cache in caches) for name in caches[0]}
 
-    def _build_session(self, program: Program) -> ort.InferenceSession:
-        return self._open_program(program, self._options(threads=1))
+    def _prepare(
+        self, program: Program, inputs: Mapping[Any, Tensor]
+    ) -> tuple[Session, dict[Any, Tensor]]:
+        session = self._sessions.get(program)
+        feeds: dict[Any, Tensor] = dict(program.constants)
+        for name in program.inputs:
+            x = inputs[name] if isinstance(session, GpuSession) else to_host(inputs[name])
+            feeds[name] = contiguous(x) if isinstance(x, np.ndarray) else x
+        return session, feeds
 
-    def _build_threaded_session(self, program: Program) -> ort.InferenceSession:
-        options = self._options(min(self.workers.threads, SHORT_JOB_THREADS))
+    def _build_session(self, program: Program) -> Session:
+        return self._open_program(program, session_options())
+
+    def _build_threaded_session(self, program: Program) -> Session:
+        options = session_options(min(self.workers.threads, SHORT_JOB_THREADS))
         options.add_session_config_entry(
             "session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS)
         )
-        return self._open_program(program, options)
+        abandon_in_child(session := self._open_program(program, options))
+        return session
 
-    def _open_program(self, program: Program, options: ort.SessionOptions) -> ort.InferenceSession:
+    def _open_program(self, program: Program, options: ort.SessionOptions) -> Session:
         # Lowered graphs are already in their final form.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        # CUDA's matrix product is for floats only, and a kernel's first input is its data.
-        integers = program.dtypes.get(Value("input0"), FLOAT32).kind != "f"
-        device = "cpu" if integers else self.device.name
-        return open_session(program.serialize(), options, device, self.config)
-
-    def _options(self, threads: int) -> ort.SessionOptions:
-        options = ort.SessionOptions()
-        if self._global_pool:
-            options.use_per_session_threads = False
-        else:
-            options.intra_op_num_threads = threads
-        # Memory patterns are remembered for every shape ever seen.
-        options.enable_mem_pattern = False
-        options.log_severity_level = 4
-        options.add_session_config_entry("session.use_env_allocators", "1")
-        return options
-
-
-@cache
-def _share_one_arena() -> None:
-    """Otherwise each session would keep an arena as large as its own largest run."""
-    memory = ort.OrtMemoryInfo(
-        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
-    )
-    # At the cap an allocation raises, where the kernel would end the whole process.
-    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_mem": memory_quota()}))
-
-
-_lock = threading.Lock()
-_runtime: Runtime | None = None
-_make_runtime: Callable[[], Runtime] = lambda: Runtime(RuntimeConfig())  # noqa: E731
-
-
-def configure(make_runtime: Callable[[], Runtime]) -> None:
-    """Say how to make the process's runtime, which happens on first use."""
-    global _runtime, _make_runtime
-    with _lock:
-        _runtime, _make_runtime = None, make_runtime
-
-
-def get_runtime() -> Runtime:
-    global _runtime
-    if _runtime is None:
-        with _lock:
-            if _runtime is None:
-                _runtime = _make_runtime()
-    return _runtime
-
-
-@contextmanager
-def use_runtime(runtime: Runtime) -> Iterator[Runtime]:
-    """Replace the process's runtime for a while."""
-    global _runtime
-    previous, _runtime = _runtime, runtime
-    try:
-        yield runtime
-    finally:
-        _runtime = previous
+        device = self.device if self._on_cpu else self.computing(*program.result_dtypes).device
+        session = device.open(program.serialize(), options)
+        if isinstance(session, GpuSession) and session.on_cpu:
+            logger.warning("These operators run on the CPU: %s", ", ".join(sorted(session.on_cpu)))
+        return session

@@ -6,7 +6,8 @@ structure therefore share one session, and a new shape costs a plan but no sessi
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NewType
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -14,13 +15,54 @@ from onnx import helper, numpy_helper
 
 from tensorserve.kernels.arrays import Array, DType, contiguous
 
-Value = NewType("Value", str)
-
 OPSET = 18
 """From opset 19 on, the CPU's AveragePool is a scalar loop. 18 also has kernels on CUDA."""
 IR_VERSION = 10
 _CONTRIB_DOMAIN = "com.microsoft"
-_CONTRIB_OPERATORS = {"FusedMatMul"}
+_CONTRIB_OPERATORS = {"FusedMatMul", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"}
+
+_BOOL, _INT64, _FLOAT32 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32)
+_COMPARISONS = "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"
+_RESULT_DTYPES: dict[str, tuple[DType | None, ...]] = {
+    **dict.fromkeys(_COMPARISONS, (_BOOL,)),
+    **dict.fromkeys(("ArgMax", "ArgMin", "NonZero", "Shape", "Size"), (_INT64,)),
+    **dict.fromkeys(("TopK", "MaxPool"), (None, _INT64)),
+    "DynamicQuantizeLinear": (np.dtype(np.uint8), _FLOAT32, np.dtype(np.uint8)),
+    "MatMulInteger": (np.dtype(np.int32),),
+    "MatMulIntegerToFloat": (_FLOAT32,),
+}
+"""By output. None, as for any operator that is not listed, is the first input's."""
+_TYPED_BY_INPUT = {"Where": 1, "CastLike": 1, "DequantizeLinear": 1, "QuantizeLinear": 2}
+
+
+class Value(str):
+    """A tensor in a graph, by its name."""
+
+    dtype: DType
+
+
+ABSENT = Value("")
+"""In the place of an optional input."""
+
+
+@lru_cache(maxsize=8192)
+def _value(name: str, dtype: DType) -> Value:
+    value = Value(name)
+    value.dtype = dtype
+    return value
+
+
+def _result_dtype(
+    operator: str, position: int, inputs: tuple[Value, ...], attributes: dict[str, Any]
+) -> DType:
+    if operator == "Cast":
+        return helper.tensor_dtype_to_np_dtype(attributes["to"])
+    if operator == "ConstantOfShape":
+        fill = attributes.get("value")
+        return helper.tensor_dtype_to_np_dtype(fill.data_type) if fill else _FLOAT32
+    if (listed := _RESULT_DTYPES.get(operator)) and (dtype := listed[position]) is not None:
+        return dtype
+    return inputs[_TYPED_BY_INPUT.get(operator, 0)].dtype
 
 
 class Node(NamedTuple):
@@ -42,6 +84,11 @@ class Program:
     outputs: list[Value]
     constants: dict[Value, Array]
     stored: dict[Value, Array]
+
+    @property
+    def result_dtypes(self) -> set[DType]:
+        """Of everything that its nodes compute."""
+        return {output.dtype for node in self.nodes for output in node.outputs}
 
     def feeds(self, inputs: Iterable[Array]) -> dict[Value, Array]:
         return dict(zip(self.inputs, map(contiguous, inputs), strict=True)) | self.constants
@@ -85,15 +132,15 @@ class Graph:
 
     def input(self, dtype: DTypeLike = np.float32, name: str | None = None) -> Value:
         """Declare what the caller feeds. Asking for a name again gives the same input."""
-        value = Value(name or f"input{len(self._inputs)}")
+        value = _value(name or f"input{len(self._inputs)}", np.dtype(dtype))
         if value not in self._dtypes:
-            self._dtypes[value] = np.dtype(dtype)
+            self._dtypes[value] = value.dtype
             self._inputs.append(value)
         return value
 
     def constant(self, data: ArrayLike, dtype: DTypeLike = np.int64) -> Value:
         array = contiguous(np.asarray(data, dtype))
-        value = Value(f"constant{len(self._stored or self._constants)}")
+        value = _value(f"constant{len(self._stored or self._constants)}", array.dtype)
         if self._stored is None:
             self._constants[value], self._dtypes[value] = array, array.dtype
         else:
@@ -101,14 +148,17 @@ class Graph:
         return value
 
     def op(self, operator: str, *inputs: Value, **attributes: Any) -> Value:
-        output = Value(f"value{len(self._nodes)}")
+        output = _value(f"value{len(self._nodes)}", _result_dtype(operator, 0, inputs, attributes))
         self._nodes.append(Node(operator, inputs, (output,), attributes))
         return output
 
     def op_with_outputs(
         self, count: int, operator: str, *inputs: Value, **attributes: Any
     ) -> tuple[Value, ...]:
-        outputs = tuple(Value(f"value{len(self._nodes)}_{index}") for index in range(count))
+        outputs = tuple(
+            _value(f"value{len(self._nodes)}_{n}", _result_dtype(operator, n, inputs, attributes))
+            for n in range(count)
+        )
         self._nodes.append(Node(operator, inputs, outputs, attributes))
         return outputs
 
@@ -122,8 +172,9 @@ class Graph:
     def concat(self, parts: list[Value], axis: int) -> Value:
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=axis)
 
-    def cast(self, x: Value, source: DType, target: DType) -> Value:
-        if source == target:
+    def cast(self, x: Value, target: DType, old_style_target: DType | None = None) -> Value:
+        target = target if old_style_target is None else old_style_target
+        if x.dtype == target:
             return x
         if x in self._casts:
             # Even with optimizations off, ONNX Runtime merges two casts into one that differs.

@@ -5,9 +5,8 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import onnxruntime as ort
-
 from tensorserve.kernels.runtime.graph import Program
+from tensorserve.kernels.runtime.sessions import Session
 
 # Resident memory of a session that holds no weights, measured on ONNX Runtime 1.32.
 _SESSION_BYTES = 96 * 1024
@@ -16,7 +15,7 @@ _NODE_BYTES = 6 * 1024
 
 @dataclass(slots=True)
 class _Entry:
-    session: ort.InferenceSession
+    session: Session
     size: int
     last_use: int
 
@@ -27,16 +26,14 @@ class SessionCache:
     A hit takes no lock. cachetools' locked lookup took as long as a small run does.
     """
 
-    def __init__(
-        self, build: Callable[[Program], ort.InferenceSession], count: int, size: int
-    ) -> None:
+    def __init__(self, build: Callable[[Program], Session], count: int, size: int) -> None:
         self._build, self._max_count, self._max_size = build, count, size
         self._entries: dict[str, _Entry] = {}
         self._uses = itertools.count(1)
         self._lock = threading.Lock()
         self._misses = self._size = self._last_use = 0
 
-    def get(self, program: Program) -> ort.InferenceSession:
+    def get(self, program: Program) -> Session:
         entry = self._entries.get(program.structure) or self._add(program)
         entry.last_use = self._last_use = next(self._uses)
         return entry.session

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import TypeAlias, TypeVar
 
 from tensorserve.kernels.cancellation import current_cancellation
+from tensorserve.kernels.runtime.forks import restart_in_child
 
 T = TypeVar("T")
 
@@ -35,13 +36,17 @@ class Workers:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        self.restart()
+        restart_in_child(self)
+
+    def restart(self) -> None:
         self._requests: SimpleQueue[_Request | None] = SimpleQueue()
         # The calling thread works too.
-        for _ in range(threads - 1):
+        for _ in range(self.threads - 1):
             threading.Thread(
                 target=_help, args=[self._requests], name="tensorserve-compute", daemon=True
             ).start()
-        weakref.finalize(self, _dismiss, self._requests, threads - 1)
+        weakref.finalize(self, _dismiss, self._requests, self.threads - 1)
 
     def for_each(self, function: Callable[[T], object], items: Sequence[T]) -> None:
         """Call `function` on every item, until one fails.

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorserve.kernels.arrays import Array
-from tensorserve.kernels.runtime import Runtime
-from tensorserve.kernels.runtime.engine import DeviceTensor
+from tensorserve.kernels.runtime import Runtime, Tensor
 from tensorserve.kernels.shuffle.reordering import reorder
 from tensorserve.models.decoding import Decoder, dynamic_decode
 from tensorserve.models.waveflow import network
@@ -81,7 +80,7 @@ class Flows:
 
     def _transform_flow(
         self, flow: int, x: Array, tiling: Tiling, conditions: list[Array]
-    ) -> list[list[DeviceTensor]]:
+    ) -> list[list[Tensor]]:
         put = self.runtime.to_device
         rows = self.condition_rows[flow][1:]
         given = [
@@ -89,7 +88,7 @@ class Flows:
             for (item, columns), condition in zip(tiling.tiles, conditions, strict=True)
         ]
 
-        def step(layer: Layer, number: int, feeds: Feeds) -> list[DeviceTensor]:
+        def step(layer: Layer, number: int, feeds: Feeds) -> list[Tensor]:
             feeds |= self.weights[flow][layer.depth] | given[number]
             return self.runtime.run_on_device(network.forward_program(layer, len(rows)), feeds)
 
@@ -148,9 +147,9 @@ class _Inverse(Decoder):
         flow: int,
         row: int,
         z: Array,
-        signal: list[DeviceTensor],
+        signal: list[Tensor],
         caches: list[list[RowCache]],
-    ) -> list[list[DeviceTensor]]:
+    ) -> list[list[Tensor]]:
         flows, runtime = self.flows, self.flows.runtime
         condition_row = flows.condition_rows[flow][row]
         programs = [
@@ -162,7 +161,7 @@ class _Inverse(Decoder):
             for item, columns in self.tiling.tiles
         ]
 
-        def step(layer: Layer, number: int, feeds: Feeds) -> list[DeviceTensor]:
+        def step(layer: Layer, number: int, feeds: Feeds) -> list[Tensor]:
             cache = caches[number][layer.depth]
             feeds |= flows.weights[flow][layer.depth] | cache.feeds()
             feeds |= {

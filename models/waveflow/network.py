@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorserve.kernels.arrays import FLOAT32, FLOAT64, Array
-from tensorserve.kernels.runtime import Graph, Program, Runtime, Value
-from tensorserve.kernels.runtime.engine import DeviceTensor
+from tensorserve.kernels.runtime import Graph, Program, Runtime, Tensor, Value
 from tensorserve.models.waveflow.config import LAYERS, NetworkConfig
 from tensorserve.models.waveflow.convolution import HALVES, Convolution, Direct, Winograd
 
-Feeds = dict[str, DeviceTensor]
+Feeds = dict[str, Tensor]
 
 SIGNAL_CHANNELS = 2
 """The first layer reads the signal and a 1, into which the input projection is folded. The 1 is

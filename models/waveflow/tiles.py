@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorserve.kernels.runtime import Runtime
-from tensorserve.kernels.runtime.engine import DeviceTensor
+from tensorserve.kernels.runtime import Runtime, Tensor
 from tensorserve.kernels.runtime.tiles import even_slices
 from tensorserve.models.waveflow.convolution import OUTPUTS
 from tensorserve.models.waveflow.network import SIGNAL_CHANNELS, Feeds, Layer, tile_feeds
@@ -27,7 +26,7 @@ class ColumnTile(NamedTuple):
         return int(self.columns.stop - self.columns.start)
 
 
-Step = Callable[[Layer, int, Feeds], list[DeviceTensor]]
+Step = Callable[[Layer, int, Feeds], list[Tensor]]
 """Runs a layer on the tile of that number, and gives the next hidden rows and the affine sum."""
 
 
@@ -68,13 +67,13 @@ class Tiling:
                 edges.append(edge)
         return [slice(*pair) for pair in itertools.pairwise([*edges, columns])]
 
-    def zero(self, layer: Layer, tile: ColumnTile) -> DeviceTensor:
+    def zero(self, layer: Layer, tile: ColumnTile) -> Tensor:
         return self._feeds[layer.depth, tile.width]["zero"]
 
-    def run_layers(self, signal: list[DeviceTensor], step: Step) -> list[list[DeviceTensor]]:
+    def run_layers(self, signal: list[Tensor], step: Step) -> list[list[Tensor]]:
         """Take every tile through the layers. A tile waits for its neighbours and nothing else."""
         tiles = self.tiles
-        stages: list[list[Future[list[DeviceTensor]]]] = [
+        stages: list[list[Future[list[Tensor]]]] = [
             [Future() for _ in tiles] for _ in range(len(self._layers) + 1)
         ]
         for future, rows in zip(stages[0], signal, strict=True):
