@@ -9,8 +9,8 @@ from tensorserve.kernels.runtime import (
     get_runtime,
     use_runtime,
 )
+from tensorserve.kernels.runtime.costs import shuffle as shuffle_costs
 from tensorserve.kernels.runtime.gpu import MAX_GPU_RANK
-from tensorserve.kernels.shuffle import reordering
 
 settings.register_profile(
     "seeded",
@@ -49,6 +49,6 @@ def lowering(request, device, monkeypatch):
     monkeypatch.setattr(costs, "TILE_BYTES", 256)
     monkeypatch.setattr(costs, "PARALLEL_NANOSECONDS", 1)
     monkeypatch.setattr(costs, "PIECE_NANOSECONDS", 1)
-    monkeypatch.setattr(reordering, "_FEW_BLOCKS", 0)
+    monkeypatch.setattr(shuffle_costs, "FEW_BLOCKS", 0)
     with use_runtime(runtime):
         yield runtime

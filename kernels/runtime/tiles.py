@@ -74,11 +74,13 @@ def split(shape: Shape, count: int) -> list[Tile]:
     if count <= 1 or not shape:
         return [()]
     length, rest = shape[0], shape[1:]
-    if not rest or (length >= count and -length % count <= length // 4):
+    if not rest or (length >= count and -length % count <= length * costs.UNEVEN_SHARE):
         return [(part,) for part in even_slices(length, count)]
-    if length >= max(count, 4):
+    if length >= max(count, costs.SHORT_AXIS):
         return [(part,) for part in even_slices(length, length)]
     # A short axis cannot be shared evenly, so each of its entries is cut further.
-    each = count // math.gcd(length, count) if count < 4 else math.ceil(count / length)
+    each = (
+        count // math.gcd(length, count) if count < costs.SHORT_AXIS else math.ceil(count / length)
+    )
     parts = itertools.product(even_slices(length, length), split(rest, each))
     return [(part, *tile) for part, tile in parts]

@@ -1,11 +1,12 @@
 """shuffle_dim: reorder one axis."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any
+import operator
+from functools import partial
+from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import Field, PlainValidator, TypeAdapter, WithJsonSchema
+from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
 from tensorserve.kernels.arrays import Array, as_array
 from tensorserve.kernels.errors import InvalidTypeError, InvalidValueError
@@ -20,21 +21,29 @@ from tensorserve.kernels.operation import (
 )
 from tensorserve.kernels.parameters import Boolean, Integer, Parameters, Seed, seed_or_drawn
 from tensorserve.kernels.runtime import Runtime
+from tensorserve.kernels.runtime.costs import shuffle as costs
+from tensorserve.kernels.shuffle import permutations
 from tensorserve.kernels.shuffle.reordering import reorder
 
-_INDICES = TypeAdapter(list[Annotated[int, Field(strict=True, ge=-(2**63), lt=2**63)]])
+_INDEX_BYTES = 8
 
 
 def _indices(value: Any) -> Array:
-    if isinstance(value, np.ndarray):
-        if value.ndim != 1 or (value.size and value.dtype.kind not in "iu"):
-            raise InvalidTypeError("perm must be a flat list of integers", "perm")
-        return value.astype(np.int64, copy=False).view()
-    if not isinstance(value, list | tuple | range):
-        raise InvalidTypeError("perm must be a list of integers", "perm")
-    if len(value) and isinstance(value[0], np.integer):
-        return _indices(np.asarray(value))
-    return np.array(_INDICES.validate_python(value), np.int64)
+    refusal = "perm must be a flat list or array of integers"
+    if not isinstance(value, list | tuple):
+        array = as_array(value, "perm")
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+            raise InvalidTypeError(refusal, "perm")
+        return array
+    # Left to itself, NumPy would read True as 1, and pad every item to a long string's size.
+    if bool in set(map(type, value)):
+        raise InvalidTypeError(refusal, "perm")
+    try:
+        return np.fromiter(map(operator.index, value), np.int64, len(value))
+    except TypeError:
+        raise InvalidTypeError(refusal, "perm") from None
+    except OverflowError:
+        raise InvalidValueError("perm holds an index beyond 64 bits", "perm") from None
 
 
 Permutation = Annotated[
@@ -51,49 +60,55 @@ class ShuffleParameters(Parameters):
     perm: Permutation | None = Field(
         None, description="Position i of the output takes position perm[i]. Drawn if absent."
     )
-    seed: Seed | None = Field(None, description="Makes the drawn permutation repeatable.")
+    seed: Seed | None = Field(None, description="Makes a drawn permutation repeatable.")
     inverse: Boolean = Field(False, description="Undo the shuffle that perm or seed gives.")
 
-
-def _check_permutation(perm: Array, length: int) -> None:
-    if len(perm) != length:
-        raise InvalidValueError(f"perm has {len(perm)} indices; the axis has {length}", "perm")
-    if length and not 0 <= perm.min() <= perm.max() < length:
-        stray = perm[(perm < 0) | (perm >= length)][0]
-        raise InvalidValueError(f"perm holds {stray}, outside 0 to {length - 1}", "perm")
-    seen = np.zeros(length, bool)
-    seen[perm] = True
-    if not seen.all():
-        raise InvalidValueError(f"perm repeats the index {np.bincount(perm).argmax()}", "perm")
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if self.perm is not None and self.seed is not None:
+            raise InvalidValueError(
+                "give perm or seed, not both: a seed draws its own perm", "seed"
+            )
+        if self.inverse and self.perm is None and self.seed is None:
+            raise InvalidValueError("inverse needs the perm or the seed to undo", "perm")
+        return self
 
 
-def _plan(tensors: Tensors, parameters: ShuffleParameters, runtime: Runtime) -> Job:
-    x, given = tensors["x"], parameters.perm
+def _checked_axis(x: Array, parameters: ShuffleParameters) -> int:
     if x.dtype.hasobject:
         raise InvalidTypeError("x must hold numbers, not objects or strings", "x")
     if not -x.ndim <= parameters.axis < x.ndim:
         raise InvalidValueError(f"axis is out of range for x of shape {x.shape}", "axis")
-    axis = parameters.axis % x.ndim
-    length = x.shape[axis]
-    scalars = {}
-    if given is not None:
-        _check_permutation(given, length)
-    elif parameters.inverse and parameters.seed is None:
-        raise InvalidValueError("inverse needs the perm or the seed to undo", "perm")
-    else:
-        scalars["seed"] = seed_or_drawn(parameters.seed)
+    length = x.shape[parameters.axis]
+    if parameters.perm is not None and len(parameters.perm) != length:
+        raise InvalidValueError(
+            f"perm has {len(parameters.perm)} indices; the axis has {length}", "perm"
+        )
+    return parameters.axis % x.ndim
+
+
+def _plan(
+    tensors: Tensors, parameters: ShuffleParameters, runtime: Runtime, returns_perm: bool = True
+) -> Job:
+    x, given = tensors["x"], parameters.perm
+    axis = _checked_axis(x, parameters)
+    scalars = {"seed": seed_or_drawn(parameters.seed)} if given is None else {}
+    # An empty tensor's axis may have any length, and nothing to move along it.
+    length = x.shape[axis] if x.nbytes or returns_perm or given is not None else 0
+    inverts = parameters.inverse and x.nbytes > 0
 
     def run() -> Results:
-        order = perm = (
-            np.random.default_rng(scalars["seed"]).permutation(length) if scalars else given
-        )
-        assert perm is not None and order is not None
-        if parameters.inverse:
-            order = np.empty_like(perm)
-            order[perm] = np.arange(length)
+        if given is None:
+            perm = permutations.draw(scalars["seed"], length)
+        else:
+            perm = permutations.checked(given)
+        order = permutations.invert(perm) if inverts else perm
         return {"output": reorder(x, axis, order, runtime), "perm": perm}
 
-    return Job(Cost(WORK_PER_ELEMENT * (x.size + 8 * length), x.nbytes + 8 * length), run, scalars)
+    each_index = costs.DRAW_INDEX if given is None else costs.SCATTER_INDEX
+    work = WORK_PER_ELEMENT * (x.size + length * (each_index + inverts * costs.SCATTER_INDEX))
+    perm_bytes = _INDEX_BYTES * length
+    return Job(Cost(work, x.nbytes + perm_bytes, inverts * perm_bytes), run, scalars)
 
 
 SHUFFLE_DIM = Operation(
@@ -108,15 +123,16 @@ SHUFFLE_DIM = Operation(
     planner=_plan,
     example={"x": [[1, 2, 3], [4, 5, 6]], "axis": 1, "perm": [2, 0, 1]},
 )
+_WITHOUT_PERM = SHUFFLE_DIM.planned_by(partial(_plan, returns_perm=False))
 
 
 def shuffle_dim(
     x: ArrayLike,
     axis: int,
-    perm: Sequence[int] | Array | None = None,
+    perm: ArrayLike | None = None,
     seed: int | None = None,
     inverse: bool = False,
 ) -> Array:
     """Give `output[..., i, ...] = x[..., perm[i], ...]` along `axis`."""
     parameters = {"axis": axis, "perm": perm, "seed": seed, "inverse": inverse}
-    return SHUFFLE_DIM.call({"x": as_array(x, "x")}, parameters)["output"]
+    return _WITHOUT_PERM.call({"x": as_array(x, "x")}, parameters)["output"]

@@ -2,21 +2,23 @@
 
 import math
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorserve.kernels.arrays import Array, DType, contiguous
 from tensorserve.kernels.runtime import Graph, Program, Runtime, costs
-from tensorserve.kernels.runtime.tiles import Tile, is_short, is_worth_threads, split, tile_count
+from tensorserve.kernels.runtime.costs import shuffle as tuned
+from tensorserve.kernels.runtime.tiles import Effort, Run, choose_run, split, tile_count
 
-_GATHER_MIN_WORDS = 10
-"""Gather pays about as much to start a block as GatherElements does to move ten words."""
-_FEW_BLOCKS = 4096
-"""Gather moves so many in the time it takes to prepare indices and tiles."""
-_TRANSPOSED_ROWS = 16
-"""The transpose has a vector kernel for blocks eight wide, so each side should hold a few."""
 _WORDS = {np.dtype(name).itemsize: np.dtype(name) for name in ("f8", "f4", "f2", "u1")}
 """Bits are moved, never computed on, so any dtype can travel as these."""
+
+
+class _Tile(NamedTuple):
+    rows: slice = slice(None)
+    entries: slice = slice(None)
+    """Of the axis that is reordered."""
 
 
 @cache
@@ -53,37 +55,44 @@ def reorder(x: Array, axis: int, order: Array, runtime: Runtime) -> Array:
     words = block // word.itemsize
     source = contiguous(_reinterpret(contiguous(x), word)).reshape(-1, len(order), words)
     threads = runtime.tile_threads
-    by_block = words >= _GATHER_MIN_WORDS or source.size // words <= _FEW_BLOCKS
-    time = source.size * (0.05 * word.itemsize + 8 / words if by_block else 0.7)
-    if threads is None or (by_block and is_short(time, 0, threads)):
-        threaded = is_worth_threads(time, threads or 1)
-        [moved] = runtime.run(_program("Gather", word), source, order, threaded=threaded)
-    elif not by_block and word.itemsize <= 2 and _rows_in_a_tile(source) >= 2 * _TRANSPOSED_ROWS:
+    by_block = words >= tuned.GATHER_MIN_WORDS or source.size // words <= tuned.FEW_BLOCKS
+    time = moving_time(source, by_block)
+    run = Run.WHOLE if threads is None else choose_run(Effort(time, fits=by_block), threads)
+    if run is not Run.TILED:
+        [moved] = runtime.run(_program("Gather", word), source, order, threaded=run is Run.THREADED)
+    elif not by_block and _is_worth_transposing(source):
         moved = _reorder_transposed(runtime, source, order)
     else:
         moved = _reorder_in_tiles(runtime, source, order, by_block, time)
     return _reinterpret(moved, x.dtype).reshape(x.shape)
 
 
+def moving_time(source: Array, by_block: bool) -> float:
+    if not by_block:
+        return source.size * tuned.GATHER_WORD
+    blocks: int = source.size // source.shape[-1]
+    return source.nbytes * tuned.GATHER_BYTE + blocks * tuned.GATHER_BLOCK
+
+
 def _reorder_in_tiles(
     runtime: Runtime, source: Array, order: Array, by_block: bool, time: float
 ) -> Array:
     word, target = source.dtype, np.empty_like(source)
-    # Copying blocks gains nothing from small tiles; single words need an index each.
-    streamed = source.nbytes / 16 if by_block else source.size * 8
+    # Single words need an index each.
+    streamed = source.nbytes * tuned.STREAMED_BLOCK_SHARE if by_block else source.size * 8
     count = tile_count(time, streamed, runtime.workers.threads)
-    tiles = [(*tile, slice(None), slice(None))[:2] for tile in split(source.shape[:2], count)]
+    tiles = [_Tile(*tile) for tile in split(source.shape[:2], count)]
 
-    whole_lines = not by_block and tiles[0][1] == slice(None)
+    whole_lines = not by_block and tiles[0].entries == slice(None)
     shared = _word_indices(order, source, -(-len(source) // len(tiles))) if whole_lines else None
 
-    def move(tile: Tile) -> None:
-        rows, into = source[tile[0]], target[tile]
+    def move(tile: _Tile) -> None:
+        rows, into = source[tile.rows], target[tile]
         if by_block:
-            runtime.run_into(_program("Gather", word), [rows, order[tile[1]]], into)
+            runtime.run_into(_program("Gather", word), [rows, order[tile.entries]], into)
             return
         if shared is None:
-            indices = _word_indices(order[tile[1]], source, len(rows))
+            indices = _word_indices(order[tile.entries], source, len(rows))
         else:
             indices = shared[: into.size]
         inputs = [rows.reshape(1, -1), indices[None]]
@@ -93,17 +102,20 @@ def _reorder_in_tiles(
     return target
 
 
-def _rows_in_a_tile(source: Array) -> int:
-    return min(len(source), costs.TILE_BYTES // source[0].nbytes)
+def _is_worth_transposing(source: Array) -> bool:
+    rows_in_a_tile = min(len(source), costs.TILE_BYTES // source[0].nbytes)
+    narrow = source.itemsize <= tuned.NARROW_WORD_BYTES
+    return narrow and rows_in_a_tile >= 2 * tuned.TRANSPOSED_ROWS
 
 
 def _reorder_transposed(runtime: Runtime, source: Array, order: Array) -> Array:
     """Narrow words go many to a register, so two transposes around a move of blocks are quicker."""
     target, program = np.empty_like(source), _transposing_program(source.dtype)
-    count = tile_count(0.3 * source.nbytes, 2 * source.nbytes, runtime.workers.threads)
+    time = tuned.TRANSPOSED_BYTE * source.nbytes
+    count = tile_count(time, 2 * source.nbytes, runtime.workers.threads)
     # An odd multiple, since columns a power of two apart would evict each other from the cache.
-    step = (-(-len(source) // (count * _TRANSPOSED_ROWS)) | 1) * _TRANSPOSED_ROWS
-    joinable = _TRANSPOSED_ROWS if source[0].size < 4 * _TRANSPOSED_ROWS else 1
+    step = (-(-len(source) // (count * tuned.TRANSPOSED_ROWS)) | 1) * tuned.TRANSPOSED_ROWS
+    joinable = tuned.TRANSPOSED_ROWS if source[0].size < tuned.SHORT_ROW_WORDS else 1
     indices = _word_indices(order, source, joinable)
 
     def move(start: int) -> None:
