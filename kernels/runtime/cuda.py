@@ -13,7 +13,7 @@ from tensorserve.kernels.arrays import FLOAT32, FLOAT64, Array
 from tensorserve.kernels.errors import DeviceError, TensorserveError
 from tensorserve.kernels.runtime.config import RuntimeConfig
 from tensorserve.kernels.runtime.device import CPU, Target, session_options
-from tensorserve.kernels.runtime.gpu import MAX_GPU_RANK, Gpu
+from tensorserve.kernels.runtime.gpu import MAX_GPU_ELEMENTS, MAX_GPU_RANK, Gpu
 from tensorserve.kernels.runtime.graph import Graph
 
 logger = logging.getLogger("tensorserve")
@@ -64,7 +64,7 @@ class Cuda(Gpu):
             logger.warning("%s. Models that need it will not load", self._cudnn_fault)
 
     def target(self, threads: int) -> Target:
-        return Target(tiled=False, max_rank=MAX_GPU_RANK)
+        return Target(tiled=False, max_rank=MAX_GPU_RANK, max_elements=MAX_GPU_ELEMENTS)
 
     def trim(self) -> None:
         self._shrink_arena(f"gpu:{self.index}")

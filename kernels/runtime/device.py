@@ -36,6 +36,8 @@ class Target(NamedTuple):
     """Whether a graph may widen to float64 without being sent to the CPU."""
     fused_matmul: bool = True
     """Whether the device has FusedMatMul."""
+    max_elements: int = 2**62
+    """The most elements that a value in a graph may have."""
 
 
 class Device:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
@@ -104,22 +104,18 @@ class Runtime:
         session = self._sessions.get(program)
         return session.run_into(program.outputs, program.feeds(inputs), out, shape or out.shape)
 
-    def run_on_device(self, program: Program, inputs: Mapping[Any, Tensor]) -> list[Tensor]:
-        """Run on named tensors and leave the results on the device, for a later run to read.
+    def run_named(self, program: Program, inputs: Mapping[Any, Array]) -> list[Array]:
+        """Run on contiguous arrays by name, of which the program takes those that it needs."""
+        feeds = {name: inputs[name] for name in program.inputs} | program.constants
+        return self._sessions.get(program).run(program.outputs, feeds)
 
-        Arrays must be contiguous, as `to_device` and earlier runs give them.
-        """
-        if self._on_cpu:
-            feeds = {name: inputs[name] for name in program.inputs} | program.constants
-            return cast(list[Tensor], self._sessions.get(program).run(program.outputs, feeds))
+    def run_on_device(self, program: Program, inputs: Mapping[Any, Tensor]) -> list[Tensor]:
+        """Run on named tensors and leave the results on the device, for a later run to read."""
         session, feeds = self._prepare(program, inputs)
         return session.run_bound(program.outputs, feeds, program.outputs)
 
     def to_device(self, array: Array) -> Tensor:
         return self.device.hold(array)
-
-    def to_host(self, tensor: Tensor) -> Array:
-        return to_host(tensor)
 
     def load_model(self, path: Path, graph: ModelProto | None = None) -> ModelSession:
         """Open a user's ONNX file, optimized and with ONNX Runtime's own threads.

@@ -30,6 +30,8 @@ T = TypeVar("T")
 
 MAX_GPU_RANK = 8
 """CUDA's kernels keep shapes and strides in arrays of this length."""
+MAX_GPU_ELEMENTS = 2**31 - 1
+"""Kernels count elements in 32 bits, and not all of them check."""
 
 
 class Gpu(Device, ABC):

@@ -13,6 +13,9 @@ from tensorserve.kernels.runtime.device import Target
 from tensorserve.kernels.runtime.gpu import MAX_GPU_RANK, Gpu
 from tensorserve.kernels.runtime.quota import memory_quota
 
+_MAX_ELEMENTS = 2**29 - 1
+"""Of float32 in 2 GiB, which is the largest buffer of most adapters."""
+
 
 class WebGpu(Gpu):
     name = "webgpu"
@@ -35,7 +38,13 @@ class WebGpu(Gpu):
         self.probe()
 
     def target(self, threads: int) -> Target:
-        return Target(tiled=False, max_rank=MAX_GPU_RANK, float64=False, fused_matmul=False)
+        return Target(
+            tiled=False,
+            max_rank=MAX_GPU_RANK,
+            max_elements=_MAX_ELEMENTS,
+            float64=False,
+            fused_matmul=False,
+        )
 
     def trim(self) -> None:
         """The provider keeps a bounded cache of buffers, and has no call that empties it."""

@@ -57,7 +57,7 @@ class Convolution(ABC):
 
 
 class Direct(Convolution):
-    """One matrix product over every tap. Suits any kernel, few channels, and a GPU."""
+    """One matrix product over every tap. Suits any kernel, and few channels."""
 
     def weights(self, kernel: Array) -> dict[str, Array]:
         return {"kernel": kernel.transpose(2, 3, 1, 0).reshape(-1, len(kernel))}

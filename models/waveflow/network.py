@@ -1,4 +1,4 @@
-"""One flow's network, described once for both directions.
+"""One flow's network as a CPU runs it, described once for both directions.
 
 Weights are fed, not stored in graphs, so all flows, lengths and models share a few sessions.
 """
@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorserve.kernels.arrays import FLOAT32, FLOAT64, Array
-from tensorserve.kernels.runtime import Graph, Program, Runtime, Tensor, Value
+from tensorserve.kernels.arrays import FLOAT64, Array
+from tensorserve.kernels.runtime import ABSENT, Graph, Program, Value
 from tensorserve.models.waveflow.config import LAYERS, NetworkConfig
 from tensorserve.models.waveflow.convolution import HALVES, Convolution, Direct, Winograd
 
-Feeds = dict[str, Tensor]
+Feeds = dict[str, Array]
 
 SIGNAL_CHANNELS = 2
 """The first layer reads the signal and a 1, into which the input projection is folded. The 1 is
@@ -28,10 +28,8 @@ class Layer(NamedTuple):
     padding: tuple[int, int]
 
 
-def lay_out_layers(layout: NetworkConfig, tuned_for_cpu: bool) -> list[Layer]:
-    fast = (
-        tuned_for_cpu and layout.kernel_size == (3, 3) and layout.channels >= _WINOGRAD_MIN_CHANNELS
-    )
+def lay_out_layers(layout: NetworkConfig) -> list[Layer]:
+    fast = layout.kernel_size == (3, 3) and layout.channels >= _WINOGRAD_MIN_CHANNELS
     return [
         Layer(
             index,
@@ -47,8 +45,29 @@ def lay_out_layers(layout: NetworkConfig, tuned_for_cpu: bool) -> list[Layer]:
     ]
 
 
-def fold_flow(weights: dict[str, Array], flow: int, layers: list[Layer]) -> list[dict[str, Array]]:
-    """Each layer's weights, with the input and output projections folded in, in float64."""
+def row_orders(layout: NetworkConfig) -> tuple[list[Array], list[Array]]:
+    """For each flow, the order of the rows after it, and the condition's row for each row."""
+    permutations = [np.array(layout.permutation(flow)) for flow in range(layout.n_flows)]
+    condition_rows = [np.arange(layout.n_group)]
+    for permutation in permutations[:-1]:
+        condition_rows.append(condition_rows[-1][permutation])
+    return permutations, condition_rows
+
+
+class LayerWeights(NamedTuple):
+    kernel: Array
+    """(2 * channels, channels, height, width)."""
+    condition: Array
+    """(bands + 1, 2 * channels). The last row is the whole bias of the gate's arguments."""
+    residual: Array
+    residual_bias: Array
+    head: Array
+    """From the gate's output to its part of the log-scale and the shift."""
+
+
+def read_flow(weights: dict[str, Array], flow: int) -> tuple[Array, list[LayerWeights], Array]:
+    """In float64: the input projection with its bias as a second row, the layers with the output
+    projection folded in, and the bias of the log-scale and the shift."""
 
     def read(name: str) -> tuple[Array, Array]:
         weight, bias = (weights[f"decoder.{flow}.{name}.{part}"] for part in ("weight", "bias"))
@@ -58,23 +77,28 @@ def fold_flow(weights: dict[str, Array], flow: int, layers: list[Layer]) -> list
         weight, bias = read(name)
         return weight[:, :, 0, 0].T, bias
 
-    lift = np.vstack(matrix("input_proj"))
     head, head_bias = matrix("output_proj")
+    channels, layers = len(head), []
+    for depth in range(LAYERS):
+        kernel, bias = read(f"resnet.{depth}.conv")
+        condition, condition_bias = matrix(f"resnet.{depth}.condition_proj")
+        condition = np.vstack([condition, condition_bias + bias])
+        out, out_bias = matrix(f"resnet.{depth}.out_proj")
+        head_bias = head_bias + out_bias[channels:] @ head
+        residual = out[:, :channels], out_bias[:channels]
+        layers.append(LayerWeights(kernel, condition, *residual, out[:, channels:] @ head))
+    return np.vstack(matrix("input_proj")), layers, head_bias
+
+
+def fold_flow(weights: dict[str, Array], flow: int, layers: list[Layer]) -> list[dict[str, Array]]:
+    """What to feed each layer. The first one's kernel has the input projection folded in."""
+    lift, read, head_bias = read_flow(weights, flow)
     folded = []
-    for layer in layers:
-        prefix, channels = f"resnet.{layer.depth}", layer.channels
-        kernel, bias = read(f"{prefix}.conv")
+    for layer, (kernel, condition, residual, bias, head) in zip(layers, read, strict=True):
         if layer.depth == 0:
             kernel = np.einsum("oipq,ci->ocpq", kernel, lift)
-        condition, condition_bias = matrix(f"{prefix}.condition_proj")
-        condition = np.vstack([condition, condition_bias + bias])
-        out, out_bias = matrix(f"{prefix}.out_proj")
-        head_bias = head_bias + out_bias[channels:] @ head
-        own = {
-            "residual": out[:, :channels],
-            "residual_bias": out_bias[:channels],
-            "head": out[:, channels:] @ head,
-        }
+        own = {"residual": residual, "residual_bias": bias, "head": head}
+        channels = layer.channels
         for half, part in zip(HALVES, (slice(channels), slice(channels, None)), strict=True):
             named = layer.convolution.weights(kernel[part]) | {"condition": condition[:, part]}
             own |= {f"{half}.{name}": array for name, array in named.items()}
@@ -84,7 +108,7 @@ def fold_flow(weights: dict[str, Array], flow: int, layers: list[Layer]) -> list
 
 
 @lru_cache(maxsize=64)
-def tile_feeds(layer: Layer, columns: int, runtime: Runtime) -> Feeds:
+def tile_feeds(layer: Layer, columns: int) -> Feeds:
     """The indices and zeros that a layer needs on a tile of this width."""
     left, right = layer.padding
     arrays: dict[str, Array] = layer.convolution.indices(columns) | {
@@ -92,7 +116,7 @@ def tile_feeds(layer: Layer, columns: int, runtime: Runtime) -> Feeds:
         "right_columns": np.arange(right),
         "zero": np.zeros(layer.convolution.zero_shape(columns), np.float32),
     }
-    return {name: runtime.to_device(array) for name, array in arrays.items()}
+    return {name: np.ascontiguousarray(array) for name, array in arrays.items()}
 
 
 def _padded(graph: Graph, layer: Layer) -> Value:
@@ -163,7 +187,7 @@ def forward_program(layer: Layer, rows: int) -> Program:
     for back in range(convolution.kernel[0] - 1, 0, -1):
         # A negative pad crops, so this shifts the rows down and fills in zeros.
         lag = back * convolution.dilation[0]
-        pads = graph.constant([lag, -lag]), Value(""), graph.constant([0])
+        pads = graph.constant([lag, -lag]), ABSENT, graph.constant([0])
         window.append(
             graph.op("Pad", features, *pads) if lag < rows else graph.op("Sub", features, features)
         )
@@ -171,6 +195,6 @@ def forward_program(layer: Layer, rows: int) -> Program:
     if layer.depth == LAYERS - 1:
         log_scale, shift = outputs
         scaled = graph.op("Mul", graph.input(name="target"), graph.op("Exp", log_scale))
-        exact = graph.cast(log_scale, FLOAT32, FLOAT64)
+        exact = graph.cast(log_scale, FLOAT64)
         outputs = [graph.op("Add", scaled, shift), graph.op("ReduceSum", exact)]
     return graph.finish(*outputs)

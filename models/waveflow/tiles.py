@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorserve.kernels.runtime import Runtime, Tensor
+from tensorserve.kernels.arrays import Array
+from tensorserve.kernels.runtime import Runtime
 from tensorserve.kernels.runtime.tiles import even_slices
 from tensorserve.models.waveflow.convolution import OUTPUTS
 from tensorserve.models.waveflow.network import SIGNAL_CHANNELS, Feeds, Layer, tile_feeds
@@ -26,7 +27,7 @@ class ColumnTile(NamedTuple):
         return int(self.columns.stop - self.columns.start)
 
 
-Step = Callable[[Layer, int, Feeds], list[Tensor]]
+Step = Callable[[Layer, int, Feeds], list[Array]]
 """Runs a layer on the tile of that number, and gives the next hidden rows and the affine sum."""
 
 
@@ -36,16 +37,16 @@ class Tiling:
     ) -> None:
         """`rows` is how many are computed at once."""
         self._layers, self._runtime = layers, runtime
-        parts = self._cut(batch, columns, rows) if runtime.tuned_for_cpu else [slice(0, columns)]
+        parts = self._cut(batch, columns, rows)
         self.tiles = [ColumnTile(item, part) for item in range(batch) for part in parts]
         self._feeds = {
-            (layer.depth, width): tile_feeds(layer, width, runtime)
+            (layer.depth, width): tile_feeds(layer, width)
             for layer in layers
             for width in {tile.width for tile in self.tiles}
         }
         reach = max(1, *layers[-1].padding)
         self._outside = [
-            runtime.to_device(np.zeros((rows, reach, channels), np.float32))
+            np.zeros((rows, reach, channels), np.float32)
             for channels in (SIGNAL_CHANNELS, layers[0].channels)
         ]
 
@@ -67,13 +68,13 @@ class Tiling:
                 edges.append(edge)
         return [slice(*pair) for pair in itertools.pairwise([*edges, columns])]
 
-    def zero(self, layer: Layer, tile: ColumnTile) -> Tensor:
+    def zero(self, layer: Layer, tile: ColumnTile) -> Array:
         return self._feeds[layer.depth, tile.width]["zero"]
 
-    def run_layers(self, signal: list[Tensor], step: Step) -> list[list[Tensor]]:
+    def run_layers(self, signal: list[Array], step: Step) -> list[list[Array]]:
         """Take every tile through the layers. A tile waits for its neighbours and nothing else."""
         tiles = self.tiles
-        stages: list[list[Future[list[Tensor]]]] = [
+        stages: list[list[Future[list[Array]]]] = [
             [Future() for _ in tiles] for _ in range(len(self._layers) + 1)
         ]
         for future, rows in zip(stages[0], signal, strict=True):

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorserve import WaveFlow
-from tensorserve.kernels.runtime import get_runtime
-from tensorserve.models.waveflow import tiles
+from tensorserve.kernels.runtime import Runtime, RuntimeConfig, Target, get_runtime, use_runtime
+from tensorserve.models.waveflow import resident_flows, tiles
 from tensorserve.models.waveflow.importer import read_checkpoint
 from tests import references
 from tests.makers import DATA, decibels, random_mel, random_waveflow
@@ -53,7 +53,16 @@ def assert_like_the_reference(config, weights, frames, cut=0):
     np.testing.assert_allclose(model.synthesize(mel, z), audio[: len(z)], 0, 2e-5)
 
 
-@settings(max_examples=25)
+@pytest.fixture(params=["default", "as on a GPU"])
+def either_way(request, device):
+    runtime = Runtime(RuntimeConfig(device=device))
+    if device == "cpu" and request.param != "default":
+        runtime.target = Target(tiled=False)
+    with use_runtime(runtime):
+        yield
+
+
+@settings(max_examples=15)
 @given(
     n_group=st.sampled_from([8, 16, 32, 64, 128]),
     n_flows=st.sampled_from([2, 4, 6]),
@@ -63,7 +72,7 @@ def assert_like_the_reference(config, weights, frames, cut=0):
     frames=st.integers(3, 9),
     cut=st.integers(0, 40),
 )
-def test_every_configuration(n_group, n_flows, kernel_size, factors, bands, frames, cut):
+def test_every_configuration(either_way, n_group, n_flows, kernel_size, factors, bands, frames, cut):
     data = {"hop_length": int(np.prod(factors)), "n_mels": bands}
     layout = {"n_group": n_group, "n_flows": n_flows, "kernel_size": kernel_size}
     made = random_waveflow(data, channels=3, upsample_factors=factors, **layout)
@@ -78,6 +87,27 @@ def test_wide_networks_in_tiles(lowering, monkeypatch, n_group, kernel_size, fra
     monkeypatch.setattr(tiles, "_MIN_ELEMENTS", 1)
     layout = {"n_group": n_group, "kernel_size": kernel_size}
     assert_like_the_reference(*random_waveflow(channels=24, n_flows=2, **layout), frames, cut=9)
+
+
+@pytest.mark.parametrize("memory", [0, 0.5])
+def test_items_of_a_batch_do_not_meet(either_way, monkeypatch, memory):
+    monkeypatch.setattr(resident_flows, "_ALL_ROWS_MEMORY", memory)
+    config, weights = random_waveflow(channels=5, n_flows=2, n_group=32)
+    mel = np.stack([random_mel(4, seed=seed) for seed in range(3)])
+    audio = np.random.default_rng(1).normal(0, 0.3, (3, 992)).astype(np.float32)
+    model, reference = WaveFlow(config, weights), references.WaveFlow(config, weights)
+    z, log_det = map(np.stack, zip(*map(reference.encode, audio, mel), strict=True))
+    encoded = model.encode(audio, mel)
+    np.testing.assert_allclose(encoded.z, z, 0, 2e-5)
+    np.testing.assert_allclose(encoded.log_det, log_det, 1e-4, 1e-2)
+    np.testing.assert_allclose(model.synthesize(mel, z), audio, 0, 2e-5)
+
+
+def test_a_stream_matches_the_whole_on_any_device(either_way):
+    model, mel = WaveFlow.load(), random_mel(90)
+    chunks = list(model.stream(mel, seed=5))
+    assert len(chunks) > 1
+    assert decibels(model.synthesize(mel, seed=5), np.concatenate(chunks)) > 40
 
 
 def test_a_seed_repeats_and_sigma_scales_the_noise():
