@@ -53,7 +53,7 @@ def flow_weights(shapes: Shapes, weights: dict[str, Array], flow: int) -> dict[s
     residual_bias = np.zeros(channels)
     for depth, layer in enumerate(layers):
         taps = layer.kernel.transpose(2, 3, 1, 0).reshape(-1, channels, 2 * channels)
-        kernel = np.zeros((shapes.taps, width, 2 * channels))
+        kernel: Array = np.zeros((shapes.taps, width, 2 * channels))
         kernel[: len(taps), :channels] = taps
         kernel[: len(taps), channels + 2] = residual_bias @ taps
         kernel = kernel.reshape(-1, 2 * channels)

@@ -72,7 +72,9 @@ def either_way(request, device):
     frames=st.integers(3, 9),
     cut=st.integers(0, 40),
 )
-def test_every_configuration(either_way, n_group, n_flows, kernel_size, factors, bands, frames, cut):
+def test_every_configuration(
+    either_way, n_group, n_flows, kernel_size, factors, bands, frames, cut
+):
     data = {"hop_length": int(np.prod(factors)), "n_mels": bands}
     layout = {"n_group": n_group, "n_flows": n_flows, "kernel_size": kernel_size}
     made = random_waveflow(data, channels=3, upsample_factors=factors, **layout)
