@@ -10,6 +10,8 @@ import onnx
 import tritonclient.http
 from tritonclient.utils import np_to_triton_dtype
 
+from tensorserve.kernels.runtime import get_runtime
+from tensorserve.models.repository.loading import load_versions
 from tensorserve.models.waveflow.config import WaveFlowConfig
 
 DATA = Path(__file__).parent / "data"
@@ -71,7 +73,9 @@ def triton_inputs(tensors, binary=True, module=tritonclient.http):
 
 def write_onnx(folder, text, config=None, version=1, **weights):
     """Store a graph, given in ONNX's text syntax, as a model's version."""
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {text}')
+    domains = '"": 20, "ai.onnx.ml": 3, "com.microsoft": 1, "local": 1'
+    header = "" if text.startswith("<") else f"<ir_version: 10, opset_import: [{domains}]>"
+    model = onnx.parser.parse_model(f"{header} {text}")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in weights.items())
     (folder / str(version)).mkdir(parents=True, exist_ok=True)
     onnx.save(model, folder / str(version) / "model.onnx")
@@ -79,9 +83,25 @@ def write_onnx(folder, text, config=None, version=1, **weights):
         (folder / "config.pbtxt").write_text(config)
 
 
+def load_onnx(folder, text, config=None, **weights):
+    write_onnx(folder, text, config, **weights)
+    return load_versions("m", folder, get_runtime()).served["1"]
+
+
 def write_scaler(folder, factor, version=1, config=None):
     text = "g (float[N, 2] x) => (float[N, 2] y) { y = Mul(x, factor) }"
     write_onnx(folder, text, config, version, factor=np.array(factor, np.float32))
+
+
+def write_lookup(folder, config):
+    """Doubles an index, and fails beyond 99. Slow enough for requests to meet in the queue."""
+    text = """g (int64[N] index) => (float[N] value) {
+        row = Gather(table, index)  cell = Reshape(row, cells)  wide = Expand(cell, square)
+        product = MatMul(wide, wide)  least = ReduceMin<keepdims = 0>(product, axes)
+        sign = Sign(least)  value = Mul(row, sign) }"""
+    shapes = {"cells": [-1, 1, 1], "square": [1, 700, 700], "axes": [1, 2]}
+    weights = {name: np.array(each) for name, each in shapes.items()}
+    write_onnx(folder, text, config, table=np.arange(100, dtype=np.float32) * 2, **weights)
 
 
 GRU_STEP = """

@@ -1,89 +1,138 @@
 """Any ONNX model, as an operation."""
 
+import logging
 import time
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
 
-from tensorserve.kernels.arrays import shared_batch
-from tensorserve.kernels.errors import InvalidValueError, ModelError
-from tensorserve.kernels.operation import (
-    BRIEF_WORK,
-    Batchable,
-    Cost,
-    Job,
-    Operation,
-    Results,
-    Tensors,
-)
+from tensorserve.kernels.errors import InvalidValueError, ModelError, ModelFaultError
+from tensorserve.kernels.operation import Batchable, Job, Operation, Results, Tensors
 from tensorserve.kernels.parameters import Parameters
 from tensorserve.kernels.runtime import Runtime
+from tensorserve.models.onnx.guess import CostGuess
+from tensorserve.models.onnx.rows.probe import probe
+from tensorserve.models.onnx.rows.screen import screen
+from tensorserve.models.onnx.rows.values import UnprovenError
+from tensorserve.models.onnx.samples import made_up
 from tensorserve.models.onnx.session import OnnxSession
+from tensorserve.models.onnx.signature import Signature
+from tensorserve.models.repository.kind import Source
+from tensorserve.models.repository.warmup import sample_tensors
 
-_WORK_PER_SECOND = 1e11
-_WORK_RANGE = 2 * BRIEF_WORK, 1e12
-"""A graph's work is only guessed, so it is never low enough for the event loop to run it and
-never high enough to be refused."""
+logger = logging.getLogger("tensorserve")
+
+_PROBE_SIZES = (1, 7), (1, 32), (1, 224), (1, 16000), (1, 1)
+_MOST_BATCHES_TRIED = 64
 
 
 class OnnxModel:
-    def __init__(self, path: Path, max_batch_size: int, runtime: Runtime) -> None:
+    def __init__(self, path: Path, source: Source, runtime: Runtime) -> None:
         self._session = session = OnnxSession(path, runtime)
-        self._max_batch_size = max_batch_size
-        self._last_run = 1.0, 1, 0
-        """Seconds, input bytes and output bytes, from which the next run's cost is guessed."""
-        specs = *session.inputs.values(), *session.outputs.values()
-        for spec in specs if max_batch_size else ():
-            if spec.shape and spec.shape[0] != -1:
-                raise ModelError(
-                    f"max_batch_size is {max_batch_size}, but the first axis of {spec.name} is "
-                    f"fixed at {spec.shape[0]}"
-                )
+        self._signature = signature = Signature(source.name, source.config, session)
+        self._outputs = list(signature.outputs)
+        self._guess = CostGuess()
+        session.batched = signature.max_batch_size > 0
+        self.classes = {
+            name: session.classes[name] for name in self._outputs if name in session.classes
+        }
         self.operation = Operation(
             "infer",
             "Run the model",
             Parameters,
-            tuple(session.inputs.values()),
-            tuple(session.outputs.values()),
+            tuple(port.spec for port in signature.inputs.values()),
+            tuple(port.spec for port in signature.outputs.values()),
             planner=self._plan,
         )
-        # A warm-up only: many models rightly refuse made-up inputs.
-        with suppress(InvalidValueError):
-            self._run(session.sample_inputs())
+        where = f"{source.name!r} version {source.version.name}"
+        for name, kind in session.left_out.items():
+            logger.warning("%s leaves out its output %r: the protocol lacks %s", where, name, kind)
+
+        doubt = self._screen()
+        if not any(sample.batch_size for sample in source.config.model_warmup):
+            self._try_out(independent=not doubt)
+        self.merges = False
+        if signature.max_batch_size > 1:
+            doubt = doubt or self._probe(source, runtime)
+            self.merges = not doubt
+            if doubt:
+                logger.warning("%s runs each request alone, because %s", where, doubt)
+
+    def _screen(self) -> str:
+        """Why rows may depend on each other, if they may."""
+        signature, graph = self._signature, self._session.outline
+        if graph is None:
+            return "a file in ONNX Runtime's own format cannot be screened"
+        if signature.ragged:
+            return "its batches are ragged"
+        inputs = {name: signature.inputs[name].inner for name in signature.required}
+        try:
+            screen(graph, inputs, self._outputs)
+        except UnprovenError as error:
+            return str(error)
+        return ""
+
+    def _probe(self, source: Source, runtime: Runtime) -> str:
+        signature = self._signature
+
+        def samples() -> Iterator[Tensors]:
+            for sample in source.config.model_warmup:
+                # A faulty one is reported when it is run as a warm-up.
+                with suppress(ModelError, InvalidValueError, KeyError):
+                    tensors = sample_tensors(sample, source, runtime)
+                    tensors = {name: tensors[name] for name in signature.required}
+                    if signature.check(tensors):
+                        yield tensors
+            specs = {name: signature.inputs[name].spec for name in signature.required}
+            yield from made_up(specs, _PROBE_SIZES)
+
+        try:
+            probe(self._run, self._run_together, samples(), signature.max_batch_size)
+        except UnprovenError as error:
+            return str(error)
+        return ""
+
+    def _try_out(self, independent: bool) -> None:
+        signature, specs = self._signature, dict(self._session.inputs)
+        for name in () if signature.ragged else signature.required:
+            if (inner := signature.inputs[name].inner) is not None:
+                specs[name] = replace(specs[name], shape=inner)
+        rows = 0 if signature.ragged else 1 if independent else signature.max_batch_size
+        self._session.try_out(specs, range(1, rows + 1) if rows <= _MOST_BATCHES_TRIED else ())
 
     def _plan(self, tensors: Tensors, parameters: Parameters, runtime: Runtime) -> Job:
-        for name, array in tensors.items():
-            self._session.check(name, array)
-        seconds, given, made = self._last_run
-        size = sum(array.nbytes for array in tensors.values())
-        work = np.clip(seconds * max(1, size / given) * _WORK_PER_SECOND, *_WORK_RANGE)
-        cost = Cost(float(work), min(made, made * size // given), guessed=True)
-        return Job(cost, lambda: self._run(tensors), batchable=self._batchable(tensors))
-
-    def _batchable(self, tensors: Tensors) -> Batchable | None:
-        if not self._max_batch_size:
-            return None
-        rows = shared_batch([array.shape for array in tensors.values()], "inputs")
-        if rows > self._max_batch_size:
-            raise InvalidValueError(
-                f"the batch of {rows} is over the model's max_batch_size of {self._max_batch_size}"
-            )
-        key = self, *(tensors[name].shape[1:] for name in self._session.inputs)
-        return Batchable(key, tensors, rows, self._max_batch_size, self._run_together)
+        signature, batchable = self._signature, None
+        rows = signature.check(tensors)
+        # Rows were shown to be independent with the optional inputs left out.
+        plain = self.merges and len(tensors) == len(signature.required)
+        if plain and all(array.size for array in tensors.values()):
+            key = self, *(tensors[name].shape[1:] for name in signature.required)
+            batchable = Batchable(key, tensors, rows, signature.max_batch_size, self._run_together)
+        cost = self._guess.cost(_bytes(tensors))
+        return Job(cost, lambda: self._run(tensors), batchable=batchable)
 
     def _run(self, tensors: Tensors) -> Results:
         start = time.perf_counter()
-        results = self._session.run(tensors)
-        given, made = (sum(array.nbytes for array in each.values()) for each in (tensors, results))
-        self._last_run = time.perf_counter() - start, max(given, 1), made
-        return results
+        outputs = self._session.run(self._signature.feeds(tensors), self._outputs)
+        self._guess.record(_bytes(tensors), time.perf_counter() - start, _bytes(outputs))
+        return self._signature.results(outputs, tensors)
 
     def _run_together(self, requests: list[Tensors]) -> list[Results]:
         joined = {name: np.concatenate([each[name] for each in requests]) for name in requests[0]}
-        ends = np.cumsum([len(next(iter(each.values()))) for each in requests])
+        ends = list(accumulate((len(next(iter(each.values()))) for each in requests), initial=0))
         results = self._run(joined)
         if any(array.shape[:1] != (ends[-1],) for array in results.values()):
-            raise ModelError("an output's first axis is not the batch")
-        parts = {name: np.split(array, ends[:-1]) for name, array in results.items()}
-        return [{name: part[i] for name, part in parts.items()} for i in range(len(requests))]
+            raise ModelFaultError("an output's first axis is not the batch")
+        # A view would hold on to the other callers' results.
+        return [
+            {name: array[start:end].copy() for name, array in results.items()}
+            for start, end in pairwise(ends)
+        ]
+
+
+def _bytes(tensors: Tensors) -> int:
+    return sum([array.nbytes for array in tensors.values()])

@@ -44,6 +44,17 @@ def write_version(model: Path, files: Mapping[str, bytes]) -> Path:
                     raise
 
 
+def read_inside(folder: Path, name: str) -> bytes:
+    """Read a file that a model's configuration names."""
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ModelError(f"{excerpt(name)} is outside the model's folder")
+    try:
+        return (folder / name).read_bytes()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise ModelError(f"cannot read {excerpt(name)}: {reason}") from None
+
+
 def read_manifest(version: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((version / MANIFEST).read_bytes())

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tensorserve.kernels.operation import Operation
+from tensorserve.models.repository.effective_config import complete
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,23 @@ class ServedModel:
     @property
     def default_operation(self) -> Operation[Any]:
         return next(iter(self.operations.values()))
+
+
+def serve(
+    name: str,
+    version: str,
+    platform: str,
+    operations: Mapping[str, Operation[Any]],
+    config: ModelConfig | None = None,
+    labels: Mapping[str, Sequence[str]] = {},
+) -> ServedModel:
+    """The configuration is completed from the first operation, which is the default."""
+    whole = complete(name, platform, next(iter(operations.values())), config or ModelConfig())
+    return ServedModel(name, version, platform, operations, whole.max_batch_size, whole, labels)
+
+
+def built_in(operation: Operation[Any]) -> ServedModel:
+    return serve(operation.name, "1", "tensorserve", {operation.name: operation})
 
 
 class Versions(NamedTuple):

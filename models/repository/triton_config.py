@@ -1,88 +1,107 @@
-"""What tensorserve reads of Triton's `config.pbtxt`."""
+"""Reading Triton's `config.pbtxt` into its own schema, `ModelConfig`."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from google.protobuf import text_format
+from google.protobuf import message_factory, text_format
+from google.protobuf.descriptor import Descriptor
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from tensorserve.kernels.errors import ModelError
-from tensorserve.models.repository.layout import GRAPH
+from tensorserve.kernels.errors import ModelError, excerpt
 
 logger = logging.getLogger("tensorserve")
 
 FILE = "config.pbtxt"
-_SUPPORTED = {"name", "platform", "backend", "max_batch_size", "default_model_filename"}
-_SUPPORTED |= {"dynamic_batching", "input", "output"}
-_SUPPORTED |= {
-    f"{io}.{part}" for io in ("input", "output") for part in ("name", "data_type", "dims")
-}
-_ONNX_BACK_ENDS = {"", "onnxruntime", "onnxruntime_onnx"}
+_QUOTES = "\"'"
+_BRACKETS = {"{": "}", "<": ">"}
 
 
-class TritonConfig(NamedTuple):
-    max_batch_size: int = 0
-    """Above 0, the first axis of every input and output is a batch."""
-    graph_file: str = GRAPH
-    foreign_back_end: str | None = None
-
-
-def read_config(model: Path) -> TritonConfig:
+def read_config(model: Path, name: str | None = None) -> ModelConfig:
+    """What the file says. Given the model's `name`, this logs what the schema has no place for."""
+    config = ModelConfig()
     if not (model / FILE).exists():
-        return TritonConfig()
+        return config
     try:
-        fields = _scan((model / FILE).read_text("utf-8-sig"))
-        max_batch_size = int(fields.get("max_batch_size") or 0)
-    except (text_format.ParseError, ValueError, OSError) as error:
-        raise ModelError(f"cannot read {FILE}: {error}") from None
-    for back_end in {fields.get("platform", ""), fields.get("backend", "")} - _ONNX_BACK_ENDS:
-        return TritonConfig(foreign_back_end=back_end)
-    if "sequence_batching" in fields:
-        return TritonConfig(foreign_back_end="sequence batching")
-    unsupported = [
-        name
-        for name in fields
-        if name not in _SUPPORTED and name.rpartition(".")[0] in {"", *_SUPPORTED}
-    ]
-    if unsupported:
+        # Triton reads bytes, so a comment may be in any encoding.
+        text = (model / FILE).read_text("utf-8-sig", errors="replace")
+    except OSError as error:
+        raise ModelError(f"cannot read {FILE}: {error.strerror}") from None
+    if "\0" in text:
+        raise ModelError(f"cannot read {FILE}: it is not UTF-8 text; save it as UTF-8")
+    try:
+        sieve = _Sieve(text)
+        text_format.Merge(sieve.fields(ModelConfig.DESCRIPTOR, "", ""), config)
+    except (text_format.ParseError, ValueError, RecursionError) as error:
+        raise ModelError(f"cannot read {FILE}: {str(error)[:300]}") from None
+    if name and sieve.rejected:
         logger.warning(
-            "%r: these parts of %s have no effect: %s", model.name, FILE, ", ".join(unsupported)
+            "%r: these parts of %s are not in Triton's schema, and have no effect: %s",
+            name,
+            FILE,
+            ", ".join(dict.fromkeys(sieve.rejected)),
         )
-    graph_file = fields.get("default_model_filename") or GRAPH
-    if Path(graph_file).name != graph_file or graph_file == "..":
-        raise ModelError("default_model_filename must be a file name, not a path")
-    return TritonConfig(max_batch_size, graph_file)
+    return config
 
 
-def _scan(text: str) -> dict[str, str]:
-    """Every field's dotted name and last scalar value. Parsing would need Triton's whole schema."""
-    tokens = text_format.Tokenizer(text.splitlines())
-    fields: dict[str, str] = {}
+class _Sieve:
+    """Keeps the fields that protobuf's parser accepts.
 
-    def message(prefix: str, end: str) -> None:
+    That parser gives up at the first enum value from a newer Triton or the first stray comma, and
+    skips unknown fields without saying which. Stored repositories have all three.
+    """
+
+    def __init__(self, text: str) -> None:
+        self._tokens = text_format.Tokenizer(text.splitlines())
+        self.rejected: list[str] = []
+
+    def fields(self, schema: Descriptor | None, prefix: str, end: str) -> str:
+        tokens, kept = self._tokens, []
         while not (tokens.TryConsume(end) if end else tokens.AtEnd()):
-            name = prefix + tokens.ConsumeIdentifier()
-            fields.setdefault(name, "")
+            self._expect_more()
+            name = tokens.ConsumeIdentifier()
             tokens.TryConsume(":")
-            value(name)
+            field = schema.fields_by_name.get(name) if schema else None
+            for value in self._values(field.message_type if field else None, f"{prefix}{name}."):
+                if schema is None:
+                    continue
+                # Users quote numbers, and leave names bare.
+                other = value.strip(_QUOTES) if value[0] in _QUOTES else f'"{value}"'
+                options = (f"{name}: {each}" for each in (value, other))
+                if accepted := next((each for each in options if _parses(each, schema)), None):
+                    kept.append(accepted)
+                elif name == "max_batch_size" and not prefix and not value.isdecimal():
+                    raise ValueError(f"max_batch_size must be a number, not {excerpt(value)}")
+                else:
+                    self.rejected.append(prefix + name + (f": {excerpt(value)}" if field else ""))
             _ = tokens.TryConsume(",") or tokens.TryConsume(";")
+        return "\n".join(kept)
 
-    def value(name: str) -> None:
-        if tokens.AtEnd():
-            raise ValueError("the file ends too soon")
-        if tokens.TryConsume("["):
+    def _values(self, schema: Descriptor | None, prefix: str) -> Iterator[str]:
+        tokens = self._tokens
+        self._expect_more()
+        first = tokens.token
+        tokens.NextToken()
+        if first == "[":
             while not tokens.TryConsume("]"):
-                value(name)
+                yield from self._values(schema, prefix)
                 tokens.TryConsume(",")
-        elif tokens.TryConsume("{"):
-            message(f"{name}.", "}")
-        elif tokens.TryConsume("<"):
-            message(f"{name}.", ">")
-        elif tokens.token[0] in "\"'":
-            fields[name] = tokens.ConsumeString()
+        elif first in _BRACKETS:
+            yield f"{{ {self.fields(schema, prefix, _BRACKETS[first])} }}"
         else:
-            fields[name] = tokens.token
-            tokens.NextToken()
+            while first[0] in _QUOTES and tokens.token.startswith(tuple(_QUOTES)):
+                first += f" {tokens.token}"
+                tokens.NextToken()
+            yield first
 
-    message("", "")
-    return fields
+    def _expect_more(self) -> None:
+        if self._tokens.AtEnd():
+            raise ValueError("the file ends too soon")
+
+
+def _parses(text: str, schema: Descriptor) -> bool:
+    try:
+        text_format.Merge(text, message_factory.GetMessageClass(schema)())
+    except text_format.ParseError:
+        return False
+    return True

@@ -1,0 +1,359 @@
+"""For each operator that can keep rows apart: when it does, and where they are in its outputs."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+
+from onnx import TensorProto
+
+from tensorserve.models.onnx.rows.values import (
+    Sizes,
+    Step,
+    UnprovenError,
+    Value,
+    known_shape,
+    require,
+    unknown,
+)
+
+Rule = Callable[[Step], list[Sizes]]
+Labels = Sequence[Hashable]
+_WHOLE_AXIS = 2**31 - 1
+"""Exporters end an open slice here or beyond."""
+
+
+def _only(step: Step, *indices: int) -> int:
+    """The one axis on which these inputs have their rows. The other inputs must be shared."""
+    require(
+        all(each is None or each.shared for i, each in enumerate(step.inputs) if i not in indices)
+    )
+    axes = {each.axis for i in indices if (each := step.input(i))}
+    if len(axes) != 1 or (axis := axes.pop()) is None:
+        raise UnprovenError("works across the batch")
+    return axis
+
+
+def _follow(operands: Sequence[tuple[Value | None, Labels]], output: Labels) -> int:
+    """As in an einsum: the rows have one label, which is kept and which nothing else spans."""
+    given = [(value, labels) for value, labels in operands if value]
+    found = {labels[value.axis] for value, labels in given if value.axis is not None}
+    require(len(found) == 1 and found <= set(output))
+    [rows] = found
+    for value, labels in given:
+        for axis, (label, size) in enumerate(zip(labels, known_shape(value), strict=True)):
+            require(label != rows or axis == value.axis or (size == 1 and value.axis is None))
+    return list(output).index(rows)
+
+
+def _from_the_right(value: Value | None, skipped: int = 0) -> list[Hashable]:
+    return list(range(skipped - len(known_shape(value)), 0)) if value else []
+
+
+def _broadcast(step: Step) -> list[Sizes]:
+    operands = [(each, _from_the_right(each)) for each in step.inputs]
+    output = max((labels for _, labels in operands), key=len)
+    return step.rows_at(_follow(operands, output))
+
+
+def _same_shape(step: Step) -> list[Sizes]:
+    _only(step, 0)
+    return [step.shape()] * len(step.inferred)
+
+
+def _matmul(step: Step, second: int = 1) -> list[Sizes]:
+    a, b = step.inputs[0], step.inputs[second]
+    for index, each in enumerate(step.inputs):
+        # Zero points and scales: one for each row of `a` would tie a row to its place.
+        if each and index not in (0, second):
+            require(each.shared and known_shape(each)[1:] == ())
+            of_a = index == 2 or (second == 3 and index == 1)
+            require(not of_a or known_shape(each) in ((), (1,)))
+    tall, wide = (["m"] * (len(step.shape(0)) > 1), ["n"] * (len(step.shape(second)) > 1))
+    stacks = _from_the_right(a, 2), _from_the_right(b, 2)
+    operands = [(a, [*stacks[0], *tall, "k"]), (b, [*stacks[1], "k", *wide])]
+    return step.rows_at(_follow(operands, [*max(stacks, key=len), *tall, *wide]))
+
+
+def _gemm(step: Step) -> list[Sizes]:
+    bias = step.input(2)
+    operands = [
+        (step.input(0), "km" if step.attribute("transA") else "mk"),
+        (step.input(1), "nk" if step.attribute("transB") else "kn"),
+        (bias, "mn"[2 - len(_from_the_right(bias)) :]),
+    ]
+    return step.rows_at(_follow(operands, "mn"))
+
+
+def _einsum(step: Step) -> list[Sizes]:
+    def labels(term: str, value: Value | None) -> list[Hashable]:
+        front, _, back = term.partition("...")
+        return [*front, *_from_the_right(value, len(front + back)), *back]
+
+    terms, arrow, result = step.attribute("equation").decode().replace(" ", "").partition("->")
+    require(arrow, "does not spell out its result")
+    pairs = zip(step.inputs, terms.split(","), strict=True)
+    operands = [(value, labels(term, value)) for value, term in pairs]
+    return step.rows_at(_follow(operands, labels(result, step.inferred[0])))
+
+
+def _others(step: Step, axes: Sequence[int], *inputs: int) -> int:
+    """The axis of the rows, which must not be one of those that the operator works along."""
+    axis = _only(step, *inputs or [0])
+    require(axis not in [each % len(step.shape()) for each in axes])
+    return axis
+
+
+def _along(step: Step, default: int, joins: bool = False) -> list[Sizes]:
+    inputs = range(len(step.inputs) if joins else 1)
+    return step.rows_at(_others(step, [step.attribute("axis", default)], *inputs))
+
+
+def _from_axis_on(step: Step, default: int) -> list[Sizes]:
+    """The operator works on its axis and all that follow, with weights that are broadcast."""
+    axis = _follow(
+        [(each, _from_the_right(each)) for each in step.inputs], _from_the_right(step.inputs[0])
+    )
+    require(_only(step, 0) < step.attribute("axis", default) % len(step.shape()))
+    return [step.shape(), *step.rows_at(axis)[1:]] if step.inferred[1:] else [step.shape()]
+
+
+def _softmax(step: Step) -> list[Sizes]:
+    return _from_axis_on(step, 1) if step.opset < 13 else _along(step, -1)
+
+
+def _without(step: Step, axes: Sequence[int] | None, kept: bool) -> list[Sizes]:
+    rank = len(step.shape())
+    axis = _others(step, axes or range(rank))
+    return step.rows_at(
+        axis if kept else axis - len({i % rank for i in axes or ()} & {*range(axis)})
+    )
+
+
+def _reduce(step: Step) -> list[Sizes]:
+    return _without(step, step.numbers("axes", 1), step.attribute("keepdims", 1))
+
+
+def _inserted(step: Step, axes: Sequence[int]) -> list[Sizes]:
+    rank = len(step.shape()) + len(axes)
+    old = sorted({*range(rank)} - {each % rank for each in axes})
+    return step.rows_at(old[_only(step, 0)])
+
+
+def _transpose(step: Step) -> list[Sizes]:
+    order = step.attribute("perm") or range(len(step.shape()))[::-1]
+    return step.rows_at(order.index(_only(step, 0)))
+
+
+def _gather(step: Step) -> list[Sizes]:
+    along = step.attribute("axis", 0) % len(step.shape())
+    if step.inputs[0] and step.inputs[0].shared:
+        return step.rows_at(along + _only(step, 1))
+    axis = _others(step, [along])
+    return step.rows_at(axis if axis < along else axis + len(step.shape(1)) - 1)
+
+
+def _by_element(step: Step) -> list[Sizes]:
+    axis = _others(step, [step.attribute("axis", 0)], *range(len(step.inputs)))
+    # Indices may be shorter than the data, and would then reach into an earlier row.
+    require(step.shape(1)[axis] == step.rows)
+    return step.rows_at(axis)
+
+
+def _slice(step: Step) -> list[Sizes]:
+    axis, shape = _only(step, 0), list(step.shape())
+    count = step.shape(1)[0] if step.input(1) else len(step.attribute("starts"))
+    axes = step.numbers("axes", 3) or (range(count) if isinstance(count, int) else [])
+    require(axes, "has axes that are known only when it runs")
+    for index, each in enumerate(axes):
+        if each % len(shape) == axis:
+            start, end = (step.numbers(*name) or [] for name in (("starts", 1), ("ends", 2)))
+            strides = step.numbers("steps", 4)
+            require(start[index] == 0 and end[index] >= _WHOLE_AXIS)
+            require(not strides or strides[index] == 1)
+        else:
+            inferred = step.inferred[0].shape
+            shape[each] = inferred[each] if inferred else unknown()
+    return [tuple(shape)]
+
+
+def _pad(step: Step) -> list[Sizes]:
+    axis, shape = _only(step, 0), list(step.shape())
+    axes = step.numbers("axes", 3) or range(len(shape))
+    pads = step.content(1) if step.input(1) else step.attribute("pads")
+    for index, each in enumerate(axes):
+        if pads[index :: len(axes)] != [0, 0]:
+            require(each % len(shape) != axis)
+            inferred = step.inferred[0].shape
+            shape[each] = inferred[each] if inferred else unknown()
+    return [tuple(shape)]
+
+
+def _images(step: Step, *inputs: int) -> list[Sizes]:
+    """A second output is MaxPool's indices or a batch's statistics, which span the rows."""
+    require(_only(step, *inputs or [0]) == 0 and not any(step.node.output[1:]))
+    require(not step.attribute("training_mode"))
+    return [step.shape()] if step.node.op_type.endswith("Normalization") else step.rows_at(0)
+
+
+def _quantize(step: Step) -> list[Sizes]:
+    scale = step.shape(1)
+    require(len(scale) < 2)
+    _others(step, [] if scale in ((), (1,)) else [step.attribute("axis", 1)])
+    return [step.shape()]
+
+
+def _recurrent(step: Step) -> list[Sizes]:
+    # The sequence, its lengths, and the two initial states.
+    wanted = {0: 1, 4: 0, 5: 1, 6: 1}
+    require(not step.attribute("layout"))
+    require(all(each is None or each.axis == wanted.get(i) for i, each in enumerate(step.inputs)))
+    return step.rows_at(2, 1, 1)
+
+
+def _attention(step: Step) -> list[Sizes]:
+    mask = step.input(3)
+    require(_only(step, 0, 1, 2, *range(4 if mask and mask.shared else 3, 7)) == 0)
+    if mask:
+        _follow(
+            [(step.inputs[0], [-4, *"abc"][: len(step.shape())]), (mask, _from_the_right(mask))],
+            [-4],
+        )
+    return step.rows_at(0)
+
+
+def _table(step: Step, *outputs: Sizes) -> list[Sizes]:
+    """A classical model takes a vector for one sample, and so needs a matrix."""
+    require(_only(step, 0) == 0 and len(step.shape()) == 2)
+    inferred = (each.shape for each in step.inferred)
+    return [
+        (step.rows, *(shape[1:] if shape else [unknown() for _ in rest]))
+        for shape, rest in zip(inferred, outputs, strict=False)
+    ]
+
+
+def _features(step: Step) -> list[Sizes]:
+    require(_only(step, 0) == 0 and len(step.shape()) > 1)
+    return [step.shape()]
+
+
+def _extract_features(step: Step) -> list[Sizes]:
+    """skl2onnx picks columns with this, and looks labels up."""
+    if step.inputs[0] and step.inputs[0].shared:
+        require(_only(step, 1) == 0 and len(step.shape()) == 1 and set(step.shape(1)[1:]) <= {1})
+        return [(1, step.rows)]
+    _others(step, [-1])
+    return [(*step.shape()[:-1], unknown())]
+
+
+def _fused(step: Step, *inputs: int) -> list[Sizes]:
+    """A transformer's layer as ONNX Runtime's optimizer writes it: (batch, tokens, features)."""
+    require(_only(step, *inputs) == 0 and len(step.shape()) > 1)
+    require(all(step.shape(i)[0] == step.rows for i in inputs if step.input(i)))
+    hidden = step.rows, step.shape()[1], unknown()
+    if step.node.op_type == "EmbedLayerNormalization":
+        step.inferred[:] = (
+            Value(
+                TensorProto.INT32
+                if i == 1
+                else step.inputs[2].element_type
+                if step.inputs[2]
+                else 0
+            )
+            for i in range(len(step.inferred))
+        )
+        return [hidden, (step.rows,), hidden]
+    if step.node.op_type == "Attention":
+        require(not any(step.node.output[1:]) and not any(step.inputs[4:]))
+        return [hidden]
+    require(len(step.shape()) == len(step.shape(1)) and not any(step.node.output[1:3]))
+    return [step.shape()] * 4
+
+
+def _last_axis(step: Step) -> list[Sizes]:
+    _others(step, [-1])
+    return [(*step.shape()[:-1], step.attribute("N", step.shape()[-1]))]
+
+
+def _each(names: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(names.split(), rule)
+
+
+_STANDARD: dict[str, Rule] = {
+    **_each(
+        """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast CastLike Ceil Celu Clip Cos Cosh
+        Dropout Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish
+        Neg Not Reciprocal RegexFullMatch Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus
+        Softsign Sqrt Swish Tan Tanh ThresholdedRelu""",
+        _same_shape,
+    ),
+    **_each(
+        """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less
+        LessOrEqual Max Mean Min Mod Mul Or PRelu Pow StringConcat Sub Sum Where Xor""",
+        _broadcast,
+    ),
+    **_each(
+        """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
+        ReduceSum ReduceSumSquare""",
+        _reduce,
+    ),
+    **_each(
+        """AveragePool BatchNormalization Conv ConvInteger ConvTranspose DepthToSpace
+        GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization InstanceNormalization LpPool
+        LRN MaxPool QLinearConv SpaceToDepth""",
+        _images,
+    ),
+    **_each(
+        "ArgMax ArgMin",
+        lambda step: _without(step, [step.attribute("axis", 0)], step.attribute("keepdims", 1)),
+    ),
+    **_each("Hardmax LogSoftmax Softmax", _softmax),
+    **_each(
+        "LayerNormalization RMSNormalization SimplifiedLayerNormalization",
+        partial(_from_axis_on, default=-1),
+    ),
+    **_each("LpNormalization TopK", partial(_along, default=-1)),
+    **_each("GatherElements ScatterElements", _by_element),
+    **_each("MatMul MatMulInteger", _matmul),
+    **_each("DequantizeLinear QuantizeLinear", _quantize),
+    **_each("GRU LSTM RNN", _recurrent),
+    "Attention": _attention,
+    "Concat": partial(_along, default=0, joins=True),
+    "CumSum": lambda step: step.rows_at(_others(step, step.numbers("axes", 1) or ())),
+    "Einsum": _einsum,
+    "Gather": _gather,
+    "Gemm": _gemm,
+    "GridSample": lambda step: _images(step, 0, 1),
+    "OneHot": lambda step: _inserted(step, [step.attribute("axis", -1)]),
+    "Pad": _pad,
+    "QLinearMatMul": partial(_matmul, second=3),
+    "Slice": _slice,
+    "Split": partial(_along, default=0),
+    "Squeeze": lambda step: _without(step, step.numbers("axes", 1), kept=False),
+    "Transpose": _transpose,
+    "Trilu": lambda step: step.rows_at(_others(step, [-1, -2])),
+    "Unsqueeze": lambda step: _inserted(step, step.numbers("axes", 1) or ()),
+}
+_CLASSICAL: dict[str, Rule] = {
+    **_each("Binarizer CategoryMapper LabelEncoder", _same_shape),
+    **_each("Imputer Normalizer Scaler", _features),
+    **_each(
+        "LinearClassifier SVMClassifier TreeEnsembleClassifier",
+        lambda step: _table(step, (), (-1,)),
+    ),
+    **_each(
+        "LinearRegressor SVMRegressor TreeEnsemble TreeEnsembleRegressor",
+        lambda step: _table(step, (-1,)),
+    ),
+    "ArrayFeatureExtractor": _extract_features,
+    "OneHotEncoder": lambda step: _inserted(step, [-1]),
+}
+_MICROSOFT: dict[str, Rule] = {
+    **_each("Gelu QuickGelu", _same_shape),
+    **_each("BiasGelu FastGelu MatMulNBits", _last_axis),
+    **_each("DequantizeLinear QuantizeLinear", _quantize),
+    **_each(
+        "SkipLayerNormalization SkipSimplifiedLayerNormalization", lambda step: _fused(step, 0, 1)
+    ),
+    "Attention": lambda step: _fused(step, 0, 3),
+    "EmbedLayerNormalization": lambda step: _fused(step, 0, 1, 7, 8),
+}
+RULES = {"": _STANDARD, "ai.onnx.ml": _CLASSICAL, "com.microsoft": _MICROSOFT}
