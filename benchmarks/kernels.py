@@ -1,4 +1,4 @@
-"""avg_pool3d, einsum and shuffle_dim from Python, beside NumPy, PyTorch and ONNX Runtime."""
+"""The operations from Python, beside NumPy, SciPy, scikit-image, PyTorch and ONNX Runtime."""
 
 import time
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import onnxruntime as ort
 import torch
 
 import tensorserve
+from benchmarks import pool_peers
 from benchmarks.timing import PAUSE_SECONDS, once, race, start_runtime, table, workloads
 from tensorserve.kernels.runtime import get_runtime
 from tests.makers import one_node_model
@@ -24,14 +25,23 @@ def random(shape, dtype) -> np.ndarray:
     rng = np.random.default_rng(0)
     if np.dtype(dtype).kind in "iu":
         return rng.integers(0, 4, shape).astype(dtype)
-    return rng.standard_normal(shape, np.float32).astype(dtype)
+    real = rng.standard_normal(shape, np.float32)
+    if np.dtype(dtype).kind == "c":
+        return (real + 1j * rng.standard_normal(shape, np.float32)).astype(dtype)
+    return real.astype(dtype)
 
 
 def ort_call(operator: str, arrays, opset: int, **attributes) -> Callable[[], np.ndarray] | None:
+    if any(array.dtype.kind == "c" for array in arrays):
+        return None
+    model = one_node_model(operator, [array.dtype for array in arrays], opset, **attributes)
+    return model_call(model, arrays)
+
+
+def model_call(model: bytes, arrays) -> Callable[[], np.ndarray] | None:
     """None where ONNX Runtime has no kernel for the dtype."""
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = get_runtime().config.threads, 4
-    model = one_node_model(operator, [array.dtype for array in arrays], opset, **attributes)
     provider = f"{get_runtime().device.name.upper()}ExecutionProvider"
     try:
         session = ort.InferenceSession(model, options, [provider], enable_fallback=False)
@@ -48,7 +58,7 @@ def torch_call(function, *arrays) -> Callable[[], np.ndarray]:
     return lambda: function(*(each.to(device) for each in tensors)).contiguous().cpu().numpy()
 
 
-def pooling_case(case: dict) -> Case:
+def avg_pool3d_case(case: dict) -> Case:
     x = random(case["shape"], case.get("dtype", "float32"))
     k, s, p = (np.broadcast_to(case[n], 3).tolist() for n in ("kernel_size", "stride", "padding"))
 
@@ -64,6 +74,29 @@ def pooling_case(case: dict) -> Case:
         "ORT opset 22": ort_call("AveragePool", [x], 22, **attributes),
         "ORT opset 18": ort_call("AveragePool", [x], 18, **attributes),
     }
+
+
+def pool_case(case: dict) -> Case:
+    parameters = {name: value for name, value in case.items() if name not in ("shape", "dtype")}
+    x, windows = random(case["shape"], case["dtype"]), pool_peers.Windows(len(case["shape"]), case)
+    calls = {
+        OURS: lambda: tensorserve.pool(x, **parameters),
+        "PyTorch": torch_call(pool_peers.pytorch(windows), x),
+    }
+
+    def max_pool(fixed: bool) -> Callable[[], np.ndarray] | None:
+        if not windows.kernel:
+            return None
+        model, shape = pool_peers.max_pool_model(windows, x, fixed)
+        call, result = model_call(model, [x.reshape(shape)]), calls[OURS]().shape
+        return call and (lambda: call().reshape(result))
+
+    if windows.mode == "mean":
+        calls["SciPy or scikit-image"] = pool_peers.scientific(windows, x)
+    else:
+        calls |= {"ORT": max_pool(False), "ORT, fixed shape": max_pool(True)}
+    sizes = f"{windows.kernel}, {windows.stride}" if windows.kernel else f"to {windows.output_size}"
+    return f"{'x'.join(map(str, x.shape))} {x.dtype}, {windows.mode} {sizes}", calls
 
 
 def einsum_case(case: dict) -> Case:
@@ -91,13 +124,18 @@ def shuffle_case(case: dict) -> Case:
 
 
 SUITES = {
-    "avg_pool3d": pooling_case,
+    "avg_pool3d": avg_pool3d_case,
     "einsum": einsum_case,
     "shuffle_dim": shuffle_case,
-    "avg_pool3d_varied": pooling_case,
+    "avg_pool3d_varied": avg_pool3d_case,
     "einsum_varied": einsum_case,
-    "avg_pool3d_unseen": pooling_case,
+    "avg_pool3d_unseen": avg_pool3d_case,
     "einsum_unseen": einsum_case,
+    "einsum_complex": einsum_case,
+    "pool_max": pool_case,
+    "pool_mean": pool_case,
+    "pool_max_unseen": pool_case,
+    "pool_mean_unseen": pool_case,
 }
 
 
@@ -126,6 +164,10 @@ def run_suite(name: str) -> tuple[str, dict[str, float]]:
     rivals = {peer: [peer] for peer in names[1:]}
     if name.startswith("avg_pool3d"):
         rivals |= {"faster of PyTorch and opset 22": names[1:3], "fastest of all three": names[1:]}
+    elif name.startswith("pool_max"):
+        rivals["faster of the two ORT"] = names[2:]
+    elif name.startswith("pool_mean"):
+        rivals["faster of the two"] = names[1:]
     summary = []
     for rival, peers in rivals.items():
         pairs = [
@@ -133,6 +175,8 @@ def run_suite(name: str) -> tuple[str, dict[str, float]]:
             for times in timings
             if times.keys() & peers
         ]
+        if not pairs:
+            continue
         worst = min((theirs + ALLOWANCE_SECONDS) / ours for theirs, ours in pairs)
         summary.append([rival, geometric_mean(theirs / ours for theirs, ours in pairs), worst])
     report = table(["Case (ms)", "First call", *names], rows)

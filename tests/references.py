@@ -49,6 +49,40 @@ def avg_pool3d(
     return total / (divisor_override or d[:, None, None] * h[:, None] * w)
 
 
+def pool(
+    x,
+    axes,
+    kernel_size=None,
+    stride=None,
+    mode="mean",
+    padding=None,
+    ceil_mode=False,
+    count_include_pad=True,
+    output_size=None,
+):
+    """One number for each of `axes`. Extremes keep the dtype. None where there is no result."""
+    out = x.astype(np.float64) if mode == "mean" else x
+    for at, axis in enumerate(axes):
+        n = x.shape[axis]
+        if output_size:
+            o = output_size[at]
+            windows = [(i * n // o, -(-(i + 1) * n // o)) for i in range(o)]
+        else:
+            k, s, p = kernel_size[at], (stride or kernel_size)[at], padding[at] if padding else 0
+            count = (math.ceil if ceil_mode else math.floor)((n + 2 * p - k) / s) + 1
+            windows = [(i, min(i + k, n + p)) for i in range(-p, min(count * s - p, n), s)]
+        if not windows:
+            return None
+        parts = []
+        for start, stop in windows:
+            held = out.take(range(max(start, 0), min(stop, n)), axis)
+            size = stop - start if count_include_pad else held.shape[axis]
+            with np.errstate(invalid="ignore"):
+                parts.append(held.sum(axis) / size if mode == "mean" else getattr(held, mode)(axis))
+        out = np.stack(parts, axis)
+    return out
+
+
 class WaveFlow:
     """One item at a time, with no caches and nothing folded."""
 

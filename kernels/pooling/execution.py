@@ -1,67 +1,29 @@
-"""Running a pooling, whole or in tiles."""
+"""Running a pooling: whole, in tiles, or one axis at a time."""
 
-import itertools
 import math
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorserve.kernels.arrays import Array, Shape
-from tensorserve.kernels.pooling.geometry import Axis
-from tensorserve.kernels.pooling.lowering import Lowered, fastest_program, lower
-from tensorserve.kernels.pooling.strategy import Volume, fastest_strategy, plain_strategy
-from tensorserve.kernels.runtime import costs, get_runtime
-from tensorserve.kernels.runtime.tiles import (
-    Tile,
-    even_slices,
-    is_short,
-    is_worth_threads,
-    tile_count,
-)
+from tensorserve.kernels.operation import WORK_PER_ELEMENT, Cost
+from tensorserve.kernels.pooling.lowering import Lowered, lower
+from tensorserve.kernels.pooling.pieces import Piece, cut, passes, smallest_piece
+from tensorserve.kernels.pooling.reductions.native import MaxPool
+from tensorserve.kernels.pooling.strategy import Strategy, cpu_strategy, gpu_strategy
+from tensorserve.kernels.pooling.volume import Volume
+from tensorserve.kernels.runtime import Runtime, Target, costs
+from tensorserve.kernels.runtime.costs import pooling as tuned
+from tensorserve.kernels.runtime.tiles import Effort, Run, choose_run, tile_count
 
 _CACHED_ELEMENTS = 2**26
 """The pieces of a larger volume are too many to keep, and cost little beside its pooling."""
-
-
-class _Piece(NamedTuple):
-    source: Tile
-    target: Tile
-    volume: Volume
-
-
-def _cut(volume: Volume, threads: int, nanoseconds: float, temporary: float) -> list[_Piece]:
-    """Cut across planes, then depth, then height, as far as needed to stay in cache."""
-    # A short stretch of a long axis has faster lowerings than the whole, so slow work is cut too.
-    wanted = tile_count(nanoseconds, max(temporary, volume.inputs / 4, nanoseconds), threads)
-    if volume.planes >= wanted and (volume.planes % wanted == 0 or volume.planes >= 3 * threads):
-        stacks, wanted = even_slices(volume.planes, wanted), 1
-    else:
-        stacks = even_slices(volume.planes, volume.planes)
-        wanted = -(-wanted // volume.planes)
-        wanted += -wanted % (threads // math.gcd(threads, volume.planes))
-
-    parts: list[list[tuple[slice, slice, Axis]]] = []
-    for axis in volume.axes:
-        # Neighbouring tiles both read the overlap of their windows, so keep it a small share.
-        most = max(1, axis.windows * axis.stride // max(axis.stride, axis.kernel - axis.stride))
-        runs = even_slices(axis.windows, min(wanted, most))
-        # Dropping an uncut axis's unused end would take a copy of the tile.
-        whole = [(runs[0], slice(None), axis)]
-        parts.append([(run, *axis.part(run)) for run in runs] if len(runs) > 1 else whole)
-        wanted = wanted // len(runs) if wanted >= 4 * len(runs) or len(runs) == 1 else 1
-    return [
-        _Piece(
-            (stack, *(source for _, source, _ in part)),
-            (stack, *(target for target, _, _ in part)),
-            Volume(stack.stop - stack.start, tuple(axis for _, _, axis in part), *volume[2:]),
-        )
-        for stack in stacks
-        for part in itertools.product(*parts)
-    ]
-
-
-_cut_small = lru_cache(maxsize=128)(_cut)
+_CACHED_CONSTANT_BYTES = 2**20
+"""Indices and divisors grow with an axis, and plans must not hold as much as an input."""
+_LIVE_COPIES = 4
+"""About how many tensors of its input's size a graph holds at once, besides doubled runs."""
 
 
 def _has_nan(array: Array) -> bool:
@@ -71,68 +33,168 @@ def _has_nan(array: Array) -> bool:
     return bool(array.view(np.int16).max() > 0x7C00 or array.view(np.uint16).max() > 0xFC00)
 
 
+def _spoils_extremes(x: Array, mode: str) -> bool:
+    """Whether it holds a NaN, or the infinity that no element beats."""
+    if x.itemsize > 2:
+        return not math.isfinite(x.min() if mode == "max" else x.max())
+    return bool(x.view(np.int16).max() >= 0x7C00 or x.view(np.uint16).max() >= 0xFC00)
+
+
+def _is_light(volume: Volume) -> bool:
+    """Whether its programs may be kept. Only a long axis with uneven windows makes them heavy."""
+    return all(
+        16 * max(axis.length, axis.windows) <= _CACHED_CONSTANT_BYTES or axis.is_even
+        for axis in volume.axes
+    )
+
+
+def _cpu_program(volume: Volume, finite: bool) -> Lowered:
+    return lower(volume, cpu_strategy(volume, finite))
+
+
+_kept_cpu_program = lru_cache(maxsize=128)(_cpu_program)
+_kept_cut = lru_cache(maxsize=128)(cut)
+
+
+def _guarded(volume: Volume, x: Array, quick: Lowered, run: Callable[[Lowered], Array]) -> Array:
+    """Pool by the program that is right for finite input, unless this input defeats it."""
+    mode = volume.arithmetic.mode
+    if not quick.needs_finite:
+        return run(quick)
+    if mode == "mean":
+        if not _has_nan(out := run(quick)):
+            return out
+    elif not _spoils_extremes(x, mode):
+        return run(quick)
+    return run((_kept_cpu_program if _is_light(volume) else _cpu_program)(volume, False))
+
+
+def _effort(volume: Volume, strategy: Strategy) -> tuple[Effort, float]:
+    """Of one run on the CPU, and the bytes that it makes and discards."""
+    how, inputs, outputs = volume.arithmetic, volume.inputs, volume.outputs
+    cast = inputs * (how.given != how.working) + outputs * (how.result != how.working)
+    time = strategy.nanoseconds + tuned.CAST_ELEMENT * cast
+    has_steps = any(not isinstance(each, MaxPool) for each in strategy.reductions)
+    elements = tuned.TEMPORARY_INPUT_SHARE * inputs + tuned.TEMPORARY_OUTPUT_SHARE * outputs
+    temporary = elements * (has_steps + bool(cast) + (how.mode == "min")) * how.working.itemsize
+    # ONNX Runtime shares out its own pooling by planes.
+    if volume.planes > 1:
+        shared = tuned.THREADED_SHARE if has_steps else 1
+    else:
+        shared = tuned.ONE_PLANE_THREADED_SHARE * has_steps
+    scanned = how.mode != "mean" and how.given.kind == "f" and strategy.needs_finite
+    serial = time * (1 - shared) + scanned * inputs * how.given.itemsize * tuned.SCANNED_BYTE
+    fits = temporary <= tuned.WHOLE_RUN_TILES * costs.TILE_BYTES
+    return Effort(time * shared, serial, fits), temporary
+
+
+def _peak_bytes(volume: Volume, elements: int) -> int:
+    """The most that a graph holds between its input and output, given its largest tensor."""
+    doublings = max([axis.kernel for axis in volume.axes]).bit_length()
+    return elements * volume.arithmetic.working.itemsize * (_LIVE_COPIES + doublings)
+
+
 class _Route(NamedTuple):
     whole: Lowered | None
     """None where tiles are faster."""
     threaded: bool = False
-    nanoseconds: float = 0
-    temporary_bytes: float = 0
+    tiles: int = 1
 
 
 class Pooling:
     """Everything about a pooling that does not depend on the input's values."""
 
-    def __init__(self, volume: Volume, shape: Shape, threads: int | None) -> None:
-        """`shape` is the result's. With `threads` of None the volume stays whole."""
-        self._volume, self._shape, self._threads = volume, shape, threads
+    def __init__(self, volume: Volume, shape: Shape, target: Target) -> None:
+        """`shape` is the result's."""
+        self._volume, self._shape, self._target = volume, shape, target
+        self._passes: list[Pooling] = []
+        self.outgrows_device = False
+        how, inputs, outputs = volume.arithmetic, volume.inputs, volume.outputs
+        work, result_bytes = WORK_PER_ELEMENT * (inputs + outputs), outputs * how.result.itemsize
+        self.cost = Cost(work, result_bytes)
+        if not inputs:
+            # An empty result's other axes still have to fit NumPy's index type.
+            if (extent := math.prod(filter(None, shape)) * how.result.itemsize) >= 2**63:
+                self.cost = Cost(work, extent)
+        elif not target.tiled:
+            padded = [max(axis.span, axis.length, axis.windows) for axis in volume.axes]
+            largest = volume.planes * math.prod(padded)
+            self.outgrows_device = largest > target.max_elements
+            held = _peak_bytes(volume, largest)
+            self.cost = Cost(
+                work, result_bytes, 0, held + inputs * how.given.itemsize + result_bytes
+            )
+        elif (piece := smallest_piece(volume)) > tuned.LARGEST_PIECE:
+            self._plan_large_windows(piece)
+
+    def _plan_large_windows(self, piece: int) -> None:
+        volume, target = self._volume, self._target
+        if len(steps := passes(volume)) <= 1:
+            at_once = min(target.threads, volume.outputs)
+            self.cost = self.cost._replace(scratch_bytes=at_once * _peak_bytes(volume, piece))
+            return
+        self._passes = [Pooling(step, step.output_shape, target) for step in steps]
+        each = [step.cost for step in self._passes]
+        between = sum(cost.result_bytes for cost in each[:-1])
+        scratch = between + max(cost.scratch_bytes for cost in each)
+        self.cost = Cost(sum(cost.work for cost in each), self.cost.result_bytes, scratch)
+
+    def _choose_route(self) -> _Route:
+        volume, threads = self._volume, self._target.threads
+        if not self._target.tiled:
+            return _Route(lower(volume, gpu_strategy(volume)))
+        strategy = cpu_strategy(volume, finite=True)
+        effort, temporary = _effort(volume, strategy)
+        if (run := choose_run(effort, threads)) is not Run.TILED:
+            return _Route(lower(volume, strategy), run is Run.THREADED)
+        # A short stretch of a long axis has faster lowerings, so slow work is cut too.
+        time = effort.shared + effort.serial
+        streamed = max(temporary, volume.inputs / tuned.TILE_INPUTS_PER_BYTE, time)
+        return _Route(None, tiles=tile_count(time, streamed, threads))
 
     @cached_property
-    def _route(self) -> _Route:
+    def _kept_route(self) -> _Route | None:
         # Not made before a run, since a volume that is over a limit may have endless windows.
-        volume, threads = self._volume, self._threads
-        if threads is None:
-            return _Route(lower(volume, plain_strategy(volume)))
-        strategy = fastest_strategy(volume, contained=False)
-        casts = volume.dtype != volume.sum_dtype
-        time = strategy.nanoseconds + 0.15 * (volume.inputs + volume.outputs) * casts
-        elements = (0.4 * volume.inputs + 0.7 * volume.outputs) * (bool(strategy.sums) + casts)
-        temporary = elements * volume.sum_dtype.itemsize
-        # ONNX Runtime shares out its pooling by planes, and leaves slices to one thread.
-        shared = (0.75 if strategy.sums else 1) if volume.planes > 1 else 0.5 * bool(strategy.sums)
-        in_cache = temporary <= 4 * costs.TILE_BYTES
-        if in_cache and is_short(time * shared, time * (1 - shared), threads):
-            return _Route(lower(volume, strategy), is_worth_threads(time * shared, threads))
-        return _Route(None, False, time, temporary)
+        return self._choose_route() if _is_light(self._volume) else None
 
-    def run(self, x: Array) -> Array:
+    def run(self, x: Array, runtime: Runtime) -> Array:
         if not x.size:
-            return np.zeros(self._shape, x.dtype)
-        lowered, threaded, _, _ = self._route
-        if lowered is None:
-            return self._run_in_tiles(x).reshape(self._shape)
-        runtime = get_runtime()
-        [out] = runtime.run(lowered.program, x.reshape(lowered.input_shape), threaded=threaded)
-        if lowered.spreads and _has_nan(out):
-            lowered = fastest_program(self._volume, True)
-            [out] = runtime.run(lowered.program, x.reshape(lowered.input_shape), threaded=threaded)
+            return np.zeros(self._shape, self._volume.arithmetic.result)
+        if self._passes:
+            for step in self._passes:
+                x = step.run(x, runtime)
+            return x.reshape(self._shape)
+        whole, threaded, tiles = self._kept_route or self._choose_route()
+        if whole is None:
+            return self._run_in_tiles(x, runtime, tiles).reshape(self._shape)
+
+        def run(lowered: Lowered) -> Array:
+            given = x.reshape(lowered.input_shape)
+            return runtime.run(lowered.program, given, threaded=threaded)[0]
+
+        out = _guarded(self._volume, x, whole, run) if whole.needs_finite else run(whole)
         return out.reshape(self._shape)
 
-    def _run_in_tiles(self, x: Array) -> Array:
-        runtime, volume = get_runtime(), self._volume
-        source = x.reshape(volume.planes, *x.shape[-3:])
-        out = np.empty((volume.planes, *self._shape[-3:]), x.dtype)
+    def _run_in_tiles(self, x: Array, runtime: Runtime, count: int) -> Array:
+        volume = self._volume
+        source = x.reshape(volume.input_shape)
+        out = np.empty(volume.output_shape, volume.arithmetic.result)
+        kept = _is_light(volume)
 
-        def pool_piece(piece: _Piece) -> None:
-            tile, into = source[piece.source], out[piece.target]
+        def pool_piece(piece: Piece) -> None:
+            tile, into = source[piece.source].reshape(-1), out[piece.target]
             if not tile.size:
                 into[...] = 0
                 return
-            for contained in (False, True):
-                program, given, made, spreads = fastest_program(piece.volume, contained)
-                runtime.run_into(program, [tile.reshape(given)], into, made)
-                if not (spreads and _has_nan(into)):
-                    return
 
-        cut = _cut_small if x.size + out.size < _CACHED_ELEMENTS else _cut
-        runtime.workers.for_each(pool_piece, cut(volume, self._threads or 1, *self._route[2:]))
+            def run(lowered: Lowered) -> Array:
+                given = [tile.reshape(lowered.input_shape)]
+                runtime.run_into(lowered.program, given, into, lowered.output_shape)
+                return into
+
+            program = _kept_cpu_program if kept or _is_light(piece.volume) else _cpu_program
+            _guarded(piece.volume, tile, program(piece.volume, True), run)
+
+        cutter = _kept_cut if x.size + out.size < _CACHED_ELEMENTS else cut
+        runtime.workers.for_each(pool_piece, cutter(volume, count, self._target.threads))
         return out

@@ -1,18 +1,18 @@
 """From a strategy to the graph that pools by it."""
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorserve.kernels.arrays import Array, Shape
-from tensorserve.kernels.pooling.axis_sums import Product
-from tensorserve.kernels.pooling.strategy import Strategy, Volume, fastest_strategy
+from tensorserve.kernels.pooling.reductions import Reduction
+from tensorserve.kernels.pooling.reductions.native import native_axes, window_attributes
+from tensorserve.kernels.pooling.reductions.products import Product
+from tensorserve.kernels.pooling.strategy import Strategy
+from tensorserve.kernels.pooling.volume import Volume
 from tensorserve.kernels.runtime import Graph, Program, Value
-
-Divisors = list[Array | float]
-"""For each axis, one number or one for each window."""
+from tensorserve.kernels.runtime.costs import pooling as tuned
 
 
 class Lowered(NamedTuple):
@@ -20,70 +20,85 @@ class Lowered(NamedTuple):
     input_shape: Shape
     output_shape: Shape
     """Reshaping is free for the caller, while a graph would copy its output to do it."""
-    spreads: bool
-    """If so, a result with a NaN in it may be wrong, and any other is right."""
+    needs_finite: bool
+
+
+class _Divisor(NamedTuple):
+    """What the sums have to be divided by."""
+
+    uniform: float
+    varying: dict[int, Array]
+    """By axis, a further factor for each window."""
 
 
 def lower(volume: Volume, strategy: Strategy) -> Lowered:
-    graph = Graph()
-    x = graph.cast(graph.input(volume.dtype), volume.dtype, volume.sum_dtype)
-    sums, rank = strategy.sums, strategy.native_axes
-    divisors: Divisors = [1 if volume.divisor else axis.divisors() for axis in volume.axes]
-    pooling = _native_attributes(volume, rank, divisors) if rank else {}
-    uniform = math.prod([each for each in divisors if not isinstance(each, np.ndarray)])
-    uniform *= volume.divisor or 1
-    # Multiplying by a power of two's reciprocal gives the bits that dividing by it does.
-    exact_reciprocal = math.frexp(uniform)[0] == 0.5
-
-    shape = None
-    for each in sums:
-        if isinstance(each, Product):
-            scale = 1 / uniform if exact_reciprocal and each is sums[-1] else 1
-            x, shape = each.emit(graph, x, scale)
-            uniform *= scale
-        else:
-            x, shape = each.emit(graph, x)
-    full_shape = (volume.planes, *[axis.windows for axis in volume.axes])
+    graph, how, rank = Graph(), volume.arithmetic, strategy.averaged_axes
+    x = graph.cast(graph.input(how.given), how.working)
+    x, shape, divisor = _reduce(graph, x, strategy.reductions, _divisor(volume, rank))
     input_shape: Shape = (-1,)
     if rank:
-        input_shape = (1, -1, *[axis.length for axis in volume.axes[-rank:]])
-        x = graph.op("AveragePool", graph.reshape(x, *input_shape) if sums else x, **pooling)
-        shape = (1, math.prod(full_shape[:-rank]), *full_shape[-rank:])
-    varying = any(isinstance(each, np.ndarray) for each in divisors)
-    if varying or shape is None:
-        x, shape = graph.reshape(x, *full_shape), full_shape
-    if varying or uniform != 1:
-        x = graph.op("Div", x, _divisor(graph, volume, divisors, float(uniform)))
-    program = graph.finish(graph.cast(x, volume.sum_dtype, volume.dtype))
-    return Lowered(program, (-1,) if sums else input_shape, shape, strategy.spreads)
+        planes = (1, -1, *volume.input_shape[-rank:])
+        if strategy.reductions:
+            x = graph.reshape(x, *planes)
+        else:
+            input_shape = planes
+        x, shape = _average_pool(graph, x, volume, rank)
+    if divisor.varying or shape is None:
+        x, shape = graph.reshape(x, *volume.output_shape), volume.output_shape
+    if divisor.varying or divisor.uniform != 1:
+        x = graph.op("Div", x, _divisor_value(graph, volume, divisor))
+    needs_finite = how.given.kind == "f" and strategy.needs_finite
+    return Lowered(graph.finish(graph.cast(x, how.result)), input_shape, shape, needs_finite)
 
 
-def _native_attributes(volume: Volume, rank: int, divisors: Divisors) -> dict[str, list[int] | int]:
-    """Of AveragePool on the trailing axes. Leaves in `divisors` what is still to be divided by."""
-    axes = volume.axes[-rank:]
-    include_pad = any(axis.counted_start < 0 or axis.counted_stop > axis.length for axis in axes)
-    for index, axis in enumerate(axes, 3 - rank):
-        # AveragePool counts either all of the overhang or none of it.
-        divisors[index] = divisors[index] / axis.kernel if include_pad else 1
-    return {
-        "kernel_shape": [axis.kernel for axis in axes],
-        "strides": [axis.stride for axis in axes],
-        "pads": [axis.before for axis in axes] + [max(axis.after, 0) for axis in axes],
-        "count_include_pad": int(include_pad),
-    }
+def _reduce(
+    graph: Graph, x: Value, reductions: tuple[Reduction, ...], divisor: _Divisor
+) -> tuple[Value, Shape | None, _Divisor]:
+    """Also gives the result's shape, if there is any reduction, and what is left to divide by."""
+    if not reductions:
+        return x, None, divisor
+    *earlier, last = reductions
+    for each in earlier:
+        x, _ = each.emit(graph, x)
+    # Multiplying by a power of two's reciprocal gives the bits that dividing by it does.
+    if isinstance(last, Product) and math.frexp(divisor.uniform)[0] == 0.5:
+        return *last.emit(graph, x, 1 / divisor.uniform), _Divisor(1, divisor.varying)
+    return *last.emit(graph, x), divisor
 
 
-def _divisor(graph: Graph, volume: Volume, divisors: Divisors, uniform: float) -> Value:
+def _counts_padding(volume: Volume, rank: int) -> bool:
+    """AveragePool counts either all of the overhang or none of it."""
+    axes = native_axes(volume.axes[-rank:])
+    return any(axis.counted_start < 0 or axis.counted_stop > axis.length for axis in axes)
+
+
+def _average_pool(graph: Graph, x: Value, volume: Volume, rank: int) -> tuple[Value, Shape]:
+    windows, shape = window_attributes(native_axes(volume.axes[-rank:])), volume.output_shape
+    x = graph.op("AveragePool", x, **windows, count_include_pad=int(_counts_padding(volume, rank)))
+    return x, (1, math.prod(shape[:-rank]), *shape[-rank:])
+
+
+def _divisor(volume: Volume, averaged_axes: int) -> _Divisor:
+    how = volume.arithmetic
+    if how.mode != "mean" or how.divisor:
+        return _Divisor(float(how.divisor or 1), {})
+    summed = len(volume.axes) - averaged_axes
+    factors: list[Array | float] = [axis.divisors() for axis in volume.axes[:summed]]
+    if averaged_axes and _counts_padding(volume, averaged_axes):
+        factors += [axis.divisors() / axis.kernel for axis in volume.axes[summed:]]
+    uniform = math.prod([each for each in factors if not isinstance(each, np.ndarray)])
+    varying = {index: each for index, each in enumerate(factors) if isinstance(each, np.ndarray)}
+    return _Divisor(float(uniform), varying)
+
+
+def _divisor_value(graph: Graph, volume: Volume, divisor: _Divisor) -> Value:
+    (uniform, varying), dtype = divisor, volume.arithmetic.working
     product = None
-    for index, each in enumerate(divisors):
-        if isinstance(each, np.ndarray):
-            factor = graph.constant(
-                each.reshape(-1, *[1] * (2 - index)) * uniform, volume.sum_dtype
-            )
-            product, uniform = graph.op("Mul", product, factor) if product else factor, 1
-    return product or graph.constant(uniform, volume.sum_dtype)
-
-
-@lru_cache(maxsize=128)
-def fastest_program(volume: Volume, contained: bool) -> Lowered:
-    return lower(volume, fastest_strategy(volume, contained))
+    for index, each in varying.items():
+        trailing = [axis.windows for axis in volume.axes[index + 1 :]]
+        factors = each.reshape(-1, *[1] * len(trailing)) * uniform
+        if math.prod(trailing) < tuned.SHORT_BLOCK:
+            factors = factors * np.ones(trailing)
+        factor = graph.constant(factors, dtype)
+        product, uniform = graph.op("Mul", product, factor) if product else factor, 1
+    return product or graph.constant(uniform, dtype)

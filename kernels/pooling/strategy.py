@@ -1,18 +1,22 @@
-"""Choosing which axes of a volume to sum how, and in what order."""
+"""Choosing which axes of a volume to reduce how, and in what order."""
 
 import math
 from collections.abc import Iterator
 from functools import cache
+from operator import attrgetter
 from typing import NamedTuple
 
-from tensorserve.kernels.arrays import FLOAT32, FLOAT64, DType
-from tensorserve.kernels.pooling.axis_sums import MAX_TERMS, AxisSum, Lines, axis_sums, shifts
-from tensorserve.kernels.pooling.geometry import Axis
+from tensorserve.kernels.arrays import FLOAT32
+from tensorserve.kernels.pooling.reductions import Lines, Reduction, cpu_reductions, gpu_reductions
+from tensorserve.kernels.pooling.reductions.lines import MAX_TERMS
+from tensorserve.kernels.pooling.reductions.native import native_axes, native_time
+from tensorserve.kernels.pooling.volume import Volume
 from tensorserve.kernels.runtime import costs
 
-_Order = tuple[tuple[int, ...], ...]
+_Groups = tuple[tuple[int, ...], ...]
+"""The axes of a group are reduced at once."""
 _DEPTH, _HEIGHT, _WIDTH = (0,), (1,), (2,)
-_ORDERS: tuple[_Order, ...] = (
+_GROUPINGS: tuple[_Groups, ...] = (
     (_DEPTH, _HEIGHT, _WIDTH),
     (_DEPTH, _HEIGHT + _WIDTH),
     (_HEIGHT + _WIDTH, _DEPTH),
@@ -21,143 +25,124 @@ _ORDERS: tuple[_Order, ...] = (
     (_WIDTH, _DEPTH, _HEIGHT),
     (_WIDTH, _DEPTH + _HEIGHT),
 )
-"""The axes of a group are summed at once."""
-
-
-class Volume(NamedTuple):
-    """A stack of volumes to pool in one run."""
-
-    planes: int
-    axes: tuple[Axis, ...]
-    dtype: DType
-    divisor: int | None
-
-    @property
-    def sum_dtype(self) -> DType:
-        return FLOAT64 if self.dtype == FLOAT64 else FLOAT32
-
-    @property
-    def inputs(self) -> int:
-        return self.planes * math.prod([axis.length for axis in self.axes])
-
-    @property
-    def outputs(self) -> int:
-        return self.planes * math.prod([axis.windows for axis in self.axes])
+"""Of the last three axes. Any before them go first, singly."""
+_TIME = attrgetter("nanoseconds")
 
 
 class Strategy(NamedTuple):
-    sums: tuple[AxisSum, ...]
-    native_axes: int = 0
-    """How many trailing axes ONNX Runtime's AveragePool takes after the sums."""
+    reductions: tuple[Reduction, ...]
+    averaged_axes: int = 0
+    """How many trailing axes ONNX Runtime's AveragePool takes after the reductions."""
     nanoseconds: float = 0
 
     @property
-    def spreads(self) -> bool:
-        """Whether a NaN or infinity may turn other windows than its own into NaN."""
-        return any(each.spreads for each in self.sums)
+    def needs_finite(self) -> bool:
+        return any(each.needs_finite for each in self.reductions)
 
 
-class _Stage(NamedTuple):
+class Stage(NamedTuple):
     done: frozenset[int]
-    """The axes that are summed by then."""
+    """The axes that are reduced by then."""
     group: tuple[int, ...]
 
 
+class Order(NamedTuple):
+    stages: list[Stage]
+    averaged_axes: int = 0
+
+
+def _order(groups: _Groups, averaged_axes: int = 0) -> Order:
+    stages = [Stage(frozenset().union(*groups[:at]), group) for at, group in enumerate(groups)]
+    return Order(stages, averaged_axes)
+
+
+def _growing_last(volume: Volume) -> _Groups:
+    """With the axes that get longer at the end, nothing outgrows input and output."""
+    grows = [axis.windows > axis.length for axis in volume.axes]
+    return tuple([(index,) for index in sorted(range(len(grows)), key=grows.__getitem__)])
+
+
+def orders(volume: Volume) -> list[Order]:
+    return _orders_from(_growing_last(volume), volume.arithmetic.mode == "mean")
+
+
 @cache
-def _stages(order: _Order) -> list[_Stage]:
-    return [_Stage(frozenset().union(*order[:at]), group) for at, group in enumerate(order)]
+def _orders_from(first: _Groups, averages: bool) -> list[Order]:
+    leading = tuple([(index,) for index in range(len(first) - 3)])
+
+    def placed(groups: _Groups) -> _Groups:
+        return leading + tuple([tuple([len(leading) + i for i in group]) for group in groups])
+
+    native = [_order(leading, 3), _order(placed((_DEPTH,)), 2)] if averages else []
+    return native + list(map(_order, dict.fromkeys([first, *map(placed, _GROUPINGS)])))
 
 
-def _lines(volume: Volume, stage: _Stage) -> Lines | None:
+def _lines(volume: Volume, stage: Stage) -> Lines | None:
     """None where the group's axes stay as they are."""
     start, stop = stage.group[0], stage.group[-1] + 1
-    axes = volume.axes[start:stop]
+    axes, how = volume.axes[start:stop], volume.arithmetic
     if all(axis.is_identity for axis in axes):
         return None
     sizes = [axis.windows if i in stage.done else axis.length for i, axis in enumerate(volume.axes)]
     outer = volume.planes * math.prod(sizes[:start])
-    return Lines(outer, axes, math.prod(sizes[stop:]), volume.sum_dtype)
+    return Lines(outer, axes, math.prod(sizes[stop:]), how.working, how.mode)
 
 
-def lines_in_order(volume: Volume, order: _Order) -> Iterator[Lines]:
-    return filter(None, (_lines(volume, stage) for stage in _stages(order)))
+def lines_in_order(volume: Volume, order: Order) -> Iterator[Lines]:
+    return filter(None, (_lines(volume, stage) for stage in order.stages))
 
 
-def _growing_last(volume: Volume) -> _Order:
-    """With the axes that padding makes longer at the end, nothing outgrows input and output."""
-    grows = [axis.windows > axis.length for axis in volume.axes]
-    return tuple([(index,) for index in sorted(range(3), key=grows.__getitem__)])
+def gpu_strategy(volume: Volume) -> Strategy:
+    """The CPU's estimates stand in for what each way moves and launches."""
+    stages = lines_in_order(volume, _order(_growing_last(volume)))
+    return Strategy(tuple([min(gpu_reductions(lines), key=_TIME) for lines in stages]))
 
 
-def plain_strategy(volume: Volume) -> Strategy:
-    return Strategy(tuple(map(shifts, lines_in_order(volume, _growing_last(volume)))))
-
-
-def native_time(volume: Volume, rank: int) -> float:
+def average_pool_time(volume: Volume, rank: int) -> float:
     """Infinite where AveragePool cannot take the last `rank` axes."""
-    axes = volume.axes[-rank:]
-    taps = math.prod([axis.kernel for axis in axes])
-    if volume.sum_dtype != FLOAT32 or volume.divisor is not None or taps > MAX_TERMS:
+    how, axes = volume.arithmetic, native_axes(volume.axes[-rank:])
+    if how.working != FLOAT32 or how.divisor is not None or not axes:
         return math.inf
-    if any(max(axis.before, axis.after) >= axis.kernel for axis in axes):
+    if math.prod([axis.kernel for axis in axes]) > MAX_TERMS:
         return math.inf
-    width = axes[-1]
-    rows, lines = volume.outputs // width.windows, taps / width.kernel
-    if all(axis.is_whole and axis.stride == 1 for axis in axes):
-        return costs.NODE + rows * (2 + 0.125 * taps)
-    # The bounds within which ONNX Runtime uses its vector kernel.
-    if width.stride <= 2 and width.span < 2000 and all(axis.kernel <= 32 for axis in axes):
-        loads = lines * (1.5 + width.length // 4 + 1.3 * (width.length % 4))
-        row = 10 + 0.3 * loads + 0.065 * width.kernel * width.length + 0.35 * width.windows
-        # A window's rows are read side by side, and many of them evict each other.
-        return costs.NODE + rows * row * max(1, min(lines / 7, 3))
-    return costs.NODE + volume.outputs * (3 + 0.55 * taps + 1.5 * lines)
+    return native_time(axes, volume.outputs)
 
 
-def orders(volume: Volume) -> list[tuple[_Order, int]]:
-    """The sums to consider, each with the count of axes that AveragePool then takes."""
-    return _orders_from(_growing_last(volume))
-
-
-@cache
-def _orders_from(first: _Order) -> list[tuple[_Order, int]]:
-    return [((), 3), ((_DEPTH,), 2), *[(order, 0) for order in dict.fromkeys([first, *_ORDERS])]]
-
-
-def _fastest_sum(lines: Lines | None, contained: bool) -> Strategy:
-    """The one sum to make, if any is needed, and its time, which is infinite if none applies."""
+def _fastest_stage(lines: Lines | None, finite: bool) -> Strategy:
+    """The one reduction to make, if any is needed. The time is infinite if none applies."""
     if lines is None:
         return Strategy(())
-    options = [each for each in axis_sums(lines) if not (contained and each.spreads)]
+    options = [each for each in cpu_reductions(lines) if finite or not each.needs_finite]
     if not options:
         return Strategy((), 0, math.inf)
-    fastest = min(options, key=lambda each: each.nanoseconds)
+    fastest = min(options, key=_TIME)
     return Strategy((fastest,), 0, fastest.nanoseconds)
 
 
-def fastest_strategy(volume: Volume, contained: bool) -> Strategy:
-    """With `contained`, the fastest in which NaN and infinity stay in their windows."""
-    outputs, each_pass = volume.outputs, costs.pass_time(volume.sum_dtype)
+def cpu_strategy(volume: Volume, finite: bool) -> Strategy:
+    """The fastest, which may be right only if the input is `finite`."""
+    how, outputs = volume.arithmetic, volume.outputs
+    each_pass = costs.pass_time(how.working)
     # About what summing axis by axis takes at best, where the width has to be summed too.
     good_enough = 4 * costs.NODE + (volume.inputs + outputs) * each_pass * (
         volume.axes[-1].kernel > 1
     )
-    dividing = outputs * each_pass + 2 * costs.NODE
+    dividing = outputs * each_pass + 2 * costs.NODE if how.mode == "mean" else 0.0
     best = Strategy((), 0, math.inf)
-    known: dict[_Stage, Strategy] = {}
-    for order, rank in orders(volume):
-        time = dividing if order else 0.0
-        sums: tuple[AxisSum, ...] = ()
-        for stage in _stages(order):
+    known: dict[Stage, Strategy] = {}
+    for stages, rank in orders(volume):
+        time = dividing if stages else 0.0
+        reductions: tuple[Reduction, ...] = ()
+        for stage in stages:
             if time >= best.nanoseconds:
                 break
             if (found := known.get(stage)) is None:
-                found = known[stage] = _fastest_sum(_lines(volume, stage), contained)
-            sums, time = sums + found.sums, time + found.nanoseconds
+                found = known[stage] = _fastest_stage(_lines(volume, stage), finite)
+            reductions, time = reductions + found.reductions, time + found.nanoseconds
         if rank and time < best.nanoseconds:
-            time += native_time(volume, rank)
+            time += average_pool_time(volume, rank)
         if time < best.nanoseconds:
-            best = Strategy(sums, rank, time)
-        if best.nanoseconds < good_enough:
+            best = Strategy(reductions, rank, time)
+        if best.nanoseconds < good_enough and how.mode == "mean":
             break
     return best

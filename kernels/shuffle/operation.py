@@ -23,7 +23,7 @@ from tensorserve.kernels.parameters import Boolean, Integer, Parameters, Seed, s
 from tensorserve.kernels.runtime import Runtime
 from tensorserve.kernels.runtime.costs import shuffle as costs
 from tensorserve.kernels.shuffle import permutations
-from tensorserve.kernels.shuffle.reordering import reorder
+from tensorserve.kernels.shuffle.reordering import reorder, runtime_for
 
 _INDEX_BYTES = 8
 
@@ -108,7 +108,8 @@ def _plan(
     each_index = costs.DRAW_INDEX if given is None else costs.SCATTER_INDEX
     work = WORK_PER_ELEMENT * (x.size + length * (each_index + inverts * costs.SCATTER_INDEX))
     perm_bytes = _INDEX_BYTES * length
-    return Job(Cost(work, x.nbytes + perm_bytes, inverts * perm_bytes), run, scalars)
+    on_device = 0 if runtime_for(x, runtime).target.tiled else 2 * x.nbytes + perm_bytes
+    return Job(Cost(work, x.nbytes + perm_bytes, inverts * perm_bytes, on_device), run, scalars)
 
 
 SHUFFLE_DIM = Operation(

@@ -46,18 +46,25 @@ def _reinterpret(array: Array, dtype: DType) -> Array:
     return array.reshape(-1).view(np.uint8).view(dtype)
 
 
+def runtime_for(x: Array, runtime: Runtime) -> Runtime:
+    """A GPU may flush what looks like a tiny float, so it moves only real ones, as they are."""
+    return runtime.computing(x.dtype) if x.size <= runtime.target.max_elements else runtime.host
+
+
 def reorder(x: Array, axis: int, order: Array, runtime: Runtime) -> Array:
     """`numpy.take` for a valid int64 permutation."""
     if not x.nbytes:
         return np.empty(x.shape, x.dtype)
     block = math.prod(x.shape[axis + 1 :]) * x.itemsize
-    word = _WORDS[math.gcd(block, 8)]
+    runtime = runtime_for(x, runtime)
+    word = _WORDS[math.gcd(block, 8, 8 if runtime.target.tiled else x.itemsize)]
     words = block // word.itemsize
     source = contiguous(_reinterpret(contiguous(x), word)).reshape(-1, len(order), words)
-    threads = runtime.tile_threads
     by_block = words >= tuned.GATHER_MIN_WORDS or source.size // words <= tuned.FEW_BLOCKS
     time = moving_time(source, by_block)
-    run = Run.WHOLE if threads is None else choose_run(Effort(time, fits=by_block), threads)
+    run = Run.WHOLE
+    if runtime.target.tiled:
+        run = choose_run(Effort(time, fits=by_block), runtime.target.threads)
     if run is not Run.TILED:
         [moved] = runtime.run(_program("Gather", word), source, order, threaded=run is Run.THREADED)
     elif not by_block and _is_worth_transposing(source):
@@ -80,7 +87,7 @@ def _reorder_in_tiles(
     word, target = source.dtype, np.empty_like(source)
     # Single words need an index each.
     streamed = source.nbytes * tuned.STREAMED_BLOCK_SHARE if by_block else source.size * 8
-    count = tile_count(time, streamed, runtime.workers.threads)
+    count = tile_count(time, streamed, runtime.target.threads)
     tiles = [_Tile(*tile) for tile in split(source.shape[:2], count)]
 
     whole_lines = not by_block and tiles[0].entries == slice(None)
@@ -112,7 +119,7 @@ def _reorder_transposed(runtime: Runtime, source: Array, order: Array) -> Array:
     """Narrow words go many to a register, so two transposes around a move of blocks are quicker."""
     target, program = np.empty_like(source), _transposing_program(source.dtype)
     time = tuned.TRANSPOSED_BYTE * source.nbytes
-    count = tile_count(time, 2 * source.nbytes, runtime.workers.threads)
+    count = tile_count(time, 2 * source.nbytes, runtime.target.threads)
     # An odd multiple, since columns a power of two apart would evict each other from the cache.
     step = (-(-len(source) // (count * tuned.TRANSPOSED_ROWS)) | 1) * tuned.TRANSPOSED_ROWS
     joinable = tuned.TRANSPOSED_ROWS if source[0].size < tuned.SHORT_ROW_WORDS else 1

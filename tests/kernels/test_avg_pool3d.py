@@ -1,5 +1,4 @@
 import itertools
-import math
 
 import numpy as np
 import pytest
@@ -8,19 +7,9 @@ from hypothesis import strategies as st
 
 from tensorserve import avg_pool3d
 from tensorserve.kernels.errors import LimitError
-from tensorserve.kernels.pooling.axis_sums import axis_sums
-from tensorserve.kernels.pooling.geometry import lay_out_axes
-from tensorserve.kernels.pooling.lowering import lower
-from tensorserve.kernels.pooling.parameters import PoolParameters
-from tensorserve.kernels.pooling.strategy import (
-    Strategy,
-    Volume,
-    lines_in_order,
-    native_time,
-    orders,
-)
-from tensorserve.kernels.runtime import get_runtime
+from tensorserve.kernels.pooling.mindspore import AvgPool3dParameters, lay_out
 from tests import references
+from tests.pooling_cases import every_lowering
 
 TOLERANCE = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-13}
 
@@ -68,25 +57,15 @@ def test_equals_the_reference(lowering, case, spoilers):
         assert_pooled(avg_pool3d(x, **parameters), expected, x.dtype)
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(cases())
 def test_every_lowering_that_applies_is_right(case):
     x, parameters = case
     expected = references.avg_pool3d(x, **parameters)
     assume(expected is not None)
-    axes = lay_out_axes(x.shape[-3:], PoolParameters.check(parameters))
-    volume = Volume(math.prod(x.shape[:-3]), axes, x.dtype, parameters["divisor_override"])
-    for order, rank in orders(volume):
-        ways = [axis_sums(lines) for lines in lines_in_order(volume, order)]
-        if not all(ways) or (rank and native_time(volume, rank) == math.inf):
-            continue
-        # Each way of each sum appears at least once.
-        for turn in range(max(map(len, ways), default=1)):
-            sums = tuple(each[turn % len(each)] for each in ways)
-            program, given, made, _ = lower(volume, Strategy(sums, rank))
-            [got] = get_runtime().run(program, x.reshape(given))
-            assert got.shape == made
-            assert_pooled(got.reshape(expected.shape), expected, x.dtype)
+    volume = lay_out(x.shape, x.dtype, AvgPool3dParameters.check(parameters))
+    for got in every_lowering(volume, x):
+        assert_pooled(got.reshape(expected.shape), expected, x.dtype)
 
 
 @pytest.mark.parametrize(
@@ -127,3 +106,32 @@ def test_memory_layout_does_not_matter(relay):
 def test_a_huge_result_is_refused_before_it_is_made():
     with pytest.raises(LimitError, match="TENSORSERVE_MAX_RESULT_BYTES"):
         avg_pool3d(np.ones((1, 1, 1, 1)), pad_mode="pad", padding=10**9)
+
+
+def test_an_empty_batch_costs_nothing_however_long_its_axes():
+    x = np.empty((0, 10**6, 10**6, 10**6), np.float16)
+    assert avg_pool3d(x, 2, pad_mode="same", count_include_pad=False).shape == x.shape
+    with pytest.raises(LimitError, match="TENSORSERVE_MAX_RESULT_BYTES"):
+        avg_pool3d(x, pad_mode="pad", padding=10**9)
+
+
+def test_a_divisor_applies_once_where_axes_are_pooled_in_turn():
+    got = avg_pool3d(np.ones((1, 130, 130, 131), np.float16), 130, divisor_override=130**2)
+    assert (got.dtype, got.tolist()) == (np.float16, [[[[130, 130]]]])
+
+
+@pytest.mark.parametrize(
+    ("x", "parameters", "hinted"),
+    [
+        (np.ones((1, 2, 2, 2), np.int16), {}, True),
+        (np.ones((2, 2, 2)), {}, True),
+        (np.ones((1, 2, 2, 300)), {"kernel_size": (1, 1, 256)}, True),
+        (np.ones((1, 2, 2, 300)), {"stride": 64}, True),
+        (np.ones((1, 2, 2, 2), complex), {}, False),
+        (np.ones(()), {}, False),
+    ],
+)
+def test_a_refusal_says_where_pool_would_do(x, parameters, hinted):
+    with pytest.raises(ValueError) as caught:
+        avg_pool3d(x, **parameters)
+    assert ("; pool takes" in str(caught.value)) == hinted

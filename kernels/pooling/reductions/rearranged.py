@@ -1,0 +1,121 @@
+"""Moving elements first, so that a simpler reduction applies or runs in longer loops."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorserve.kernels.arrays import DType, Shape
+from tensorserve.kernels.pooling.geometry import Adaptive, Sliding, whole
+from tensorserve.kernels.pooling.reductions.lines import Lines, Reduction, Ways
+from tensorserve.kernels.runtime import ABSENT, Graph, Value, costs
+from tensorserve.kernels.runtime.costs import pooling as tuned
+
+
+class Blocked(NamedTuple):
+    """View windows that lie end to end as so many whole axes."""
+
+    lines: Lines
+    kept: int
+    """Of the axis. The rest is in no window."""
+    then: Reduction
+    nanoseconds: float
+    needs_finite: bool
+
+    def emit(self, graph: Graph, x: Value) -> tuple[Value, Shape]:
+        lines = self.lines
+        if self.kept < lines.length:
+            x = graph.slice(graph.reshape(x, lines.outer, -1), 1, 0, self.kept * lines.inner)
+        return self.then.emit(graph, x)
+
+
+def blocked(lines: Lines, folds: Ways) -> Iterator[Blocked]:
+    [axis] = lines.axes
+    kept = axis.windows * axis.kernel
+    if not isinstance(axis, Sliding) or axis.blocked_length != kept:
+        return
+    time = 0.0
+    if kept < axis.length:
+        time = lines.outer * (kept * lines.block_time() + tuned.SLICE_LINE) + 3 * costs.NODE
+    blocks = lines._replace(outer=lines.outer * axis.windows, axes=(whole(axis.kernel),))
+    for fold in folds(blocks):
+        yield Blocked(lines, kept, fold, time + fold.nanoseconds, fold.needs_finite)
+
+
+class Gathered(NamedTuple):
+    """Gather the first element of every window, then the second, and so on."""
+
+    lines: Lines
+    taps: int
+    then: Reduction
+    nanoseconds: float
+    needs_finite: bool
+
+    def emit(self, graph: Graph, x: Value) -> tuple[Value, Shape]:
+        lines, [axis] = self.lines, self.lines.axes
+        starts, stops = axis.bounds()
+        stops = np.minimum(stops, axis.length)
+        indices = np.maximum(starts, 0) + np.arange(self.taps)[:, None]
+        x = graph.reshape(x, *lines.shape(axis.length))
+        # A short window makes up its count with a zero, or by repeating its last element.
+        if lines.mode == "mean":
+            x = graph.op("Pad", x, graph.constant([0, 1]), ABSENT, graph.constant([1]))
+            indices = np.where(indices < stops, indices, axis.length)
+        else:
+            indices = np.minimum(indices, stops - 1)
+        return self.then.emit(graph, graph.op("Gather", x, graph.constant(indices), axis=1))
+
+
+def gathered(lines: Lines, folds: Ways) -> Iterator[Gathered]:
+    [axis] = lines.axes
+    taps, move = min(axis.kernel, axis.length), lines.block_time()
+    if not isinstance(axis, Adaptive) and taps * axis.windows > tuned.MAX_INDICES:
+        return
+    line, nodes = taps * axis.windows * (move + tuned.GATHER_BLOCK), 3
+    if lines.mode == "mean":
+        line, nodes = line + axis.length * move + tuned.PAD_LINE, 5
+    time = lines.outer * line + nodes * costs.NODE
+    for fold in folds(lines._replace(axes=(whole(taps),), inner=axis.windows * lines.inner)):
+        yield Gathered(lines, taps, fold, time + fold.nanoseconds, fold.needs_finite)
+
+
+class Transposed(NamedTuple):
+    """Make the outer axis the innermost, and put it back afterwards."""
+
+    lines: Lines
+    then: Reduction
+    nanoseconds: float
+    needs_finite: bool
+
+    def emit(self, graph: Graph, x: Value) -> tuple[Value, Shape]:
+        outer = self.lines.outer
+        x, shape = self.then.emit(graph, graph.op("Transpose", graph.reshape(x, outer, -1)))
+        if (columns := self.lines.windows * self.lines.inner) == 1:
+            return x, shape
+        return graph.op("Transpose", graph.reshape(x, columns, outer)), (outer, columns)
+
+
+def transpose_time(rows: int, columns: int, dtype: DType) -> float:
+    if columns == 1:
+        return 0
+    size = dtype.itemsize
+    aliased = min(rows, columns) > tuned.ALIASED_ROWS and not (
+        rows * size % tuned.ALIASED_STRIDE and columns * size % tuned.ALIASED_STRIDE
+    )
+    if size == 1:
+        each = tuned.TRANSPOSED_BYTE
+    elif size == 4:
+        each = tuned.ALIASED_WORD if aliased else tuned.TRANSPOSED_WORD
+    else:
+        each = tuned.ALIASED_WIDE_WORD if aliased else tuned.TRANSPOSED_WIDE_WORD
+    return 2 * costs.NODE + rows * columns * each
+
+
+def transposed(lines: Lines, ways: Ways) -> Iterator[Transposed]:
+    outer, _, inner, dtype, _ = lines
+    if inner >= tuned.SHORT_BLOCK or outer == 1:
+        return
+    time = transpose_time(outer, lines.length * inner, dtype)
+    time += transpose_time(outer, lines.windows * inner, dtype)
+    for way in ways(lines._replace(outer=1, inner=inner * outer)):
+        yield Transposed(lines, way, time + way.nanoseconds, way.needs_finite)
