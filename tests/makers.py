@@ -135,13 +135,47 @@ def write_gru(folder, **changes):
     (folder / "1" / "model.json").write_text(json.dumps(manifest | changes))
 
 
-def write_minilm(folder, config):
+def write_minilm(folder, config, file="model.onnx"):
     from huggingface_hub import hf_hub_download
 
     (folder / "1").mkdir(parents=True)
     (folder / "config.pbtxt").write_text(config)
-    download = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    download = hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")
     return shutil.copyfile(download, folder / "1" / "model.onnx")
+
+
+def write_resnet18(folder, config):
+    """timm's weights in the graph that PyTorch exports, since no ONNX file is published."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    lines = []
+
+    def node(operator, *inputs):
+        quoted = ", ".join(f'"{name}"' for name in inputs)
+        lines.append(f"t{len(lines)} = {operator}({quoted})")
+        return f"t{len(lines) - 1}"
+
+    def layer(x, conv, norm, stride):
+        pads = [weights[f"{conv}.weight"].shape[-1] // 2] * 4
+        x = node(f"Conv<strides = {[stride] * 2}, pads = {pads}>", x, f"{conv}.weight")
+        parts = "weight", "bias", "running_mean", "running_var"
+        return node("BatchNormalization", x, *(f"{norm}.{part}" for part in parts))
+
+    x = node("Relu", layer("x", "conv1", "bn1", 2))
+    x = node("MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>", x)
+    for block in (f"layer{stage}.{index}" for stage in "1234" for index in "01"):
+        stride = 2 if f"{block}.downsample.0.weight" in weights else 1
+        h = node("Relu", layer(x, f"{block}.conv1", f"{block}.bn1", stride))
+        x = layer(x, f"{block}.downsample.0", f"{block}.downsample.1", 2) if stride > 1 else x
+        x = node("Relu", node("Add", layer(h, f"{block}.conv2", f"{block}.bn2", 1), x))
+    y = node(
+        "Gemm<transB = 1>", node("Flatten", node("GlobalAveragePool", x)), "fc.weight", "fc.bias"
+    )
+    lines.append(f"y = Identity({y})")
+    text = f"g (float[N, 3, 224, 224] x) => (float[N, 1000] y) {{ {' '.join(lines)} }}"
+    write_onnx(folder, text, config, **weights)
 
 
 def minilm_inputs(batch, tokens):

@@ -170,6 +170,10 @@ class OnnxSession:
         for tensors in made_up(specs, sizes):
             try:
                 self._session.run(tensors, list(self.outputs))
+            except MemoryError:
+                if not reasons:
+                    raise
+                return
             except GraphError as error:
                 cause, always_reached = self._diagnose(tensors, error)
                 hopeless = always_reached and cause <= (Cause.SHAPES if exhaustive else Cause.GRAPH)

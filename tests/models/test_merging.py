@@ -25,6 +25,7 @@ CONSTANTS = {
     "yes": np.array(True),
     "v4": RNG.standard_normal(4, np.float32),
     "m44": RNG.standard_normal((4, 4), np.float32),
+    "long": RNG.standard_normal((9, 4), np.float32),
     "k": RNG.standard_normal((4, 4, 1), np.float32),
     "gates": RNG.standard_normal((1, 16, 4), np.float32),
     "q44": RNG.integers(-9, 9, (4, 4), np.int8),
@@ -76,6 +77,10 @@ def plan(model, **tensors):
         "s = Shape<start = 1, end = 2>(x)  c = Greater(s, i3)"
         f"  y = If<{BRANCHES.format('a = Neg(x)', 'b = Abs(x)')}>(c)",
         "y = local.Twice(x)",
+        "t = Transpose<perm = [1, 0, 2]>(x)  f = Reshape(t, flat4)  p = Gemm(f, m44)  s = Shape(t)"
+        "  back = Reshape(p, s)  y = Transpose<perm = [1, 0, 2]>(back)",
+        "s = Shape<start = 1, end = 2>(x)  table = Unsqueeze(long, i0)"
+        "  places = Slice(table, i0, s, i1)  y = Add(x, places)",
     ],
 )
 def test_independent_rows_are_merged(tmp_path, caplog, body):
@@ -114,6 +119,11 @@ def test_independent_rows_are_merged(tmp_path, caplog, body):
         ("y = Transpose<perm = [1, 0, 2]>(x)", "first axis"),
         (f"{ROWS}  count = Cast<to = 1>(n)  y = Div(x, count)", "number of rows"),
         ("y = local.Centre(x)", "ReduceMean"),
+        (
+            f"t = Transpose<perm = [1, 0, 2]>(x)  f = Reshape(t, flat4)  {ROWS}"
+            "  y = Reshape(f, shape)",
+            "cuts across rows",
+        ),
         # No probe would show these: they need a large value, an odd length or a fifth row.
         ("m = ReduceMax(x)  top = Max(m, big)  y = Div(x, top)", "ReduceMax"),
         (f"p = Reshape(x, pairs)  s = Softmax<axis = 1>(p)  {ROWS}  y = Reshape(s, shape)", "cut"),
@@ -123,7 +133,7 @@ def test_independent_rows_are_merged(tmp_path, caplog, body):
             "number of rows",
         ),
         (
-            "s = Shape<start = 1, end = 2>(x)  long = Mul(i4, i4)  c = Equal(s, long)"
+            "s = Shape<start = 1, end = 2>(x)  many = Mul(i4, i4)  c = Equal(s, many)"
             f"  y = If<{BRANCHES.format('a = Softmax<axis = 0>(x)', 'b = Abs(x)')}>(c)",
             "Softmax",
         ),
@@ -145,6 +155,34 @@ def test_other_models_run_alone_and_the_log_says_why(tmp_path, caplog, body, cul
     assert not model.config.HasField("dynamic_batching")
     with pytest.raises(InvalidValueError, match="max_batch_size of 8"):
         plan(model, x=np.ones((9, 2, 4), np.float32))
+
+
+@pytest.mark.parametrize(
+    ("opset", "body", "merges"),
+    [
+        (23, "y = Attention<q_num_heads = 2, kv_num_heads = 2>(x, x, x, zeros)", True),
+        (23, "y = Attention<q_num_heads = 2, kv_num_heads = 2>(x, x, x, places)", False),
+        (11, "y = Softmax<axis = 1>(x)", True),
+        (
+            11,
+            "t = Transpose<perm = [1, 0, 2]>(x)  s = Softmax<axis = 0>(t)"
+            "  y = Transpose<perm = [1, 0, 2]>(s)",
+            False,
+        ),
+        (
+            9,
+            "p = Pad<pads = [0, 1, 0, 0, 1, 0]>(x)"
+            "  y = Slice<starts = [1], ends = [3], axes = [1]>(p)",
+            True,
+        ),
+    ],
+)
+def test_other_operator_sets(tmp_path, opset, body, merges):
+    text = f"""<ir_version: 10, opset_import: ["": {opset}]>
+        g (float[N, 3, 4] x) => (y) {{ {body} }}"""
+    masks = {"zeros": np.zeros((3, 3), np.float32), "places": np.zeros((2, 1, 3, 3), np.float32)}
+    model = load_onnx(tmp_path, text, BATCHED, **masks)
+    assert model.config.HasField("dynamic_batching") == merges
 
 
 def test_the_probe_catches_what_a_screen_would_miss(tmp_path, caplog, monkeypatch):
@@ -185,7 +223,7 @@ def random_node(rng, names, out):
         f"{out} = Concat<axis = {axis}>({a}, {b})",
         f"{out} = Gather<axis = {axis}>({a}, {rng.choice(['s0', 'im1'])})",
         *[f"{shape}  {out} = Reshape({a}, {out}_to)"] * 2,
-        f"{shape}  {out}_abs = Identity({out}_to)  {out} = Expand({a}, {out}_abs)",
+        f"{shape}  {out} = Expand({a}, {out}_to)",
     ]
     return rng.choice(options)
 

@@ -9,6 +9,7 @@ from tensorserve.kernels.errors import InvalidValueError, ModelFaultError, excer
 from tensorserve.kernels.operation import Results, Tensors
 from tensorserve.models.onnx.rows.values import UnprovenError, require
 
+_FAILURES = InvalidValueError, ModelFaultError, MemoryError
 _ROUNDING = {2: 3e-2, 4: 1e-3, 8: 1e-3}
 """By a float's bytes, as a share of a result's largest value. A double may have been a float."""
 
@@ -31,11 +32,11 @@ def probe(
             ]
             try:
                 alone = [run(each) for each in requests]
-            except (InvalidValueError, ModelFaultError):
+            except _FAILURES:
                 continue
             try:
                 together = run_together(requests)
-            except (InvalidValueError, ModelFaultError) as error:
+            except _FAILURES as error:
                 raise UnprovenError(f"a trial batch failed: {error}") from None
             for lone, merged in zip(alone, together, strict=True):
                 for name, array in lone.items():

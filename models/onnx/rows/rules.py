@@ -17,8 +17,6 @@ from tensorserve.models.onnx.rows.values import (
 
 Rule = Callable[[Step], list[Sizes]]
 Labels = Sequence[Hashable]
-_WHOLE_AXIS = 2**31 - 1
-"""Exporters end an open slice here or beyond."""
 
 
 def _only(step: Step, *indices: int) -> int:
@@ -145,7 +143,7 @@ def _transpose(step: Step) -> list[Sizes]:
 
 def _gather(step: Step) -> list[Sizes]:
     along = step.attribute("axis", 0) % len(step.shape())
-    if step.inputs[0] and step.inputs[0].shared:
+    if step.data.shared:
         return step.rows_at(along + _only(step, 1))
     axis = _others(step, [along])
     return step.rows_at(axis if axis < along else axis + len(step.shape(1)) - 1)
@@ -156,35 +154,6 @@ def _by_element(step: Step) -> list[Sizes]:
     # Indices may be shorter than the data, and would then reach into an earlier row.
     require(step.shape(1)[axis] == step.rows)
     return step.rows_at(axis)
-
-
-def _slice(step: Step) -> list[Sizes]:
-    axis, shape = _only(step, 0), list(step.shape())
-    count = step.shape(1)[0] if step.input(1) else len(step.attribute("starts"))
-    axes = step.numbers("axes", 3) or (range(count) if isinstance(count, int) else [])
-    require(axes, "has axes that are known only when it runs")
-    for index, each in enumerate(axes):
-        if each % len(shape) == axis:
-            start, end = (step.numbers(*name) or [] for name in (("starts", 1), ("ends", 2)))
-            strides = step.numbers("steps", 4)
-            require(start[index] == 0 and end[index] >= _WHOLE_AXIS)
-            require(not strides or strides[index] == 1)
-        else:
-            inferred = step.inferred[0].shape
-            shape[each] = inferred[each] if inferred else unknown()
-    return [tuple(shape)]
-
-
-def _pad(step: Step) -> list[Sizes]:
-    axis, shape = _only(step, 0), list(step.shape())
-    axes = step.numbers("axes", 3) or range(len(shape))
-    pads = step.content(1) if step.input(1) else step.attribute("pads")
-    for index, each in enumerate(axes):
-        if pads[index :: len(axes)] != [0, 0]:
-            require(each % len(shape) != axis)
-            inferred = step.inferred[0].shape
-            shape[each] = inferred[each] if inferred else unknown()
-    return [tuple(shape)]
 
 
 def _images(step: Step, *inputs: int) -> list[Sizes]:
@@ -237,7 +206,7 @@ def _features(step: Step) -> list[Sizes]:
 
 def _extract_features(step: Step) -> list[Sizes]:
     """skl2onnx picks columns with this, and looks labels up."""
-    if step.inputs[0] and step.inputs[0].shared:
+    if step.data.shared:
         require(_only(step, 1) == 0 and len(step.shape()) == 1 and set(step.shape(1)[1:]) <= {1})
         return [(1, step.rows)]
     _others(step, [-1])
@@ -323,9 +292,7 @@ _STANDARD: dict[str, Rule] = {
     "Gemm": _gemm,
     "GridSample": lambda step: _images(step, 0, 1),
     "OneHot": lambda step: _inserted(step, [step.attribute("axis", -1)]),
-    "Pad": _pad,
     "QLinearMatMul": partial(_matmul, second=3),
-    "Slice": _slice,
     "Split": partial(_along, default=0),
     "Squeeze": lambda step: _without(step, step.numbers("axes", 1), kept=False),
     "Transpose": _transpose,

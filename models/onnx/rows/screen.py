@@ -6,7 +6,7 @@ proof holds for all values and shapes. What has no rule is not proven.
 
 import math
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 
 import numpy as np
@@ -31,7 +31,6 @@ from tensorserve.models.onnx.rows.values import (
     ROWS,
     Product,
     Size,
-    Sizes,
     Step,
     UnprovenError,
     Value,
@@ -57,7 +56,10 @@ def screen(model: ModelProto, inputs: Mapping[str, Shape | None], outputs: list[
             sizes = (unknown() if size < 0 else size for size in (shape or ())[1:])
             scope[each.name] = Value(each.type.tensor_type.elem_type, (ROWS, *sizes))
     for name, value in zip(outputs, _Walk(model).graph(model.graph, scope, outputs), strict=True):
-        require(value.axis == 0, f"the first axis of the output {excerpt(name)} is not the batch")
+        require(
+            (value.axis, value.turns) == (0, 1),
+            f"the first axis of the output {excerpt(name)} is not the batch",
+        )
 
 
 class _Walk:
@@ -104,15 +106,18 @@ class _Walk:
         step = Step(node, self._opsets.get(domain, 1), inputs, self._infer(node, inputs))
         if (content := fold(step)) is not None:
             return [Value(step.inferred[0].element_type, content.shape, content)]
-        shapes = _shapes(step, domain)
-        if shapes is None:
+        outputs = _outputs(step, domain)
+        if outputs is None:
             return list(map(_with_unknown_content, step.inferred))
-        for shape in shapes:
-            held = [size for size in shape if isinstance(size, Product)]
+        for each in outputs:
+            held = [size for size in known_shape(each) if isinstance(size, Product)]
             require(sum(size.unknowns.count(0) for size in held) <= 1)
-        fallback = inputs[0].element_type if inputs[0] else 0
-        pairs = zip(step.inferred, shapes, strict=False)
-        return [Value(each.element_type or fallback, shape) for each, shape in pairs]
+        return [
+            _with_unknown_content(
+                each._replace(element_type=inferred.element_type or step.data.element_type)
+            )
+            for each, inferred in zip(outputs, step.inferred, strict=False)
+        ]
 
     def _branches(self, node: NodeProto, scope: Scope) -> list[Value]:
         condition = scope[node.input[0]]
@@ -173,7 +178,7 @@ def _require_repeatable(node: NodeProto, inputs: list[Value | None]) -> None:
     require(not operator.startswith(_RANDOM) and not dropping, "draws random numbers")
 
 
-def _shapes(step: Step, domain: str) -> list[Sizes] | None:
+def _outputs(step: Step, domain: str) -> list[Value] | None:
     """None if the outputs are shared, and their shapes are best left to ONNX's inference."""
     given = [each for each in step.inputs if each]
     shared, operator = all(each.shared for each in given), step.node.op_type
@@ -192,7 +197,9 @@ def _shapes(step: Step, domain: str) -> list[Sizes] | None:
     require(operator in RULES.get(domain, ()), "is not known to keep rows apart")
     shapes = RULES[domain][operator](step)
     require(all(any(map(counts_rows, shape)) for shape in shapes))
-    return shapes
+    [turns, *others] = {each.turns for each in given if each.axis is not None}
+    require(not others)
+    return [Value(shape=shape, turns=turns) for shape in shapes]
 
 
 def _constant(tensor: TensorProto) -> Value:
@@ -214,9 +221,9 @@ def _constant_node(node: NodeProto) -> Value:
 
 def _with_unknown_content(value: Value) -> Value:
     """So that a size which was not followed can still stand beside the rows in a shape."""
-    sizes: Iterable[Size] = value.shape if value.shape is not None else [unknown()]
-    shape = [size if isinstance(size, int) else SMALL_TENSOR + 1 for size in sizes]
-    if value.element_type not in INDEX_TYPES or math.prod(shape) > SMALL_TENSOR:
+    shape = [size for size in value.shape or () if isinstance(size, int)]
+    small = tuple(shape) == value.shape and math.prod(shape) <= SMALL_TENSOR
+    if value.element_type not in INDEX_TYPES or not small:
         return value
     content = np.array([unknown(signed=True) for _ in range(math.prod(shape))], object)
     return value._replace(content=content.reshape(shape))
@@ -228,7 +235,10 @@ def _either(a: Value, b: Value) -> Value:
         if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
             return Value(a.element_type)
     else:
-        require(a.axis is not None and a.axis == b.axis, "has branches that disagree on the rows")
+        require(
+            a.axis is not None and (a.axis, a.turns) == (b.axis, b.turns),
+            "has branches that disagree on the rows",
+        )
     pairs = list(zip(known_shape(a), known_shape(b), strict=True))
     require(all(x == y for x, y in pairs if counts_rows(x)))
-    return Value(a.element_type, tuple(x if x == y else unknown() for x, y in pairs))
+    return Value(a.element_type, tuple(x if x == y else unknown() for x, y in pairs), turns=a.turns)

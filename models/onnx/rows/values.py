@@ -79,6 +79,9 @@ class Value(NamedTuple):
     shape: Sizes | None = None
     content: Array | None = None
     """Of a small tensor, as Python's numbers and `Product`s."""
+    turns: Size = 1
+    """How many times the axis goes through the rows: more than once after flattening
+    (length, batch)."""
 
     @property
     def axis(self) -> int | None:
@@ -116,6 +119,10 @@ class Step:
 
     def input(self, index: int) -> Value | None:
         return self.inputs[index] if index < len(self.inputs) else None
+
+    @property
+    def data(self) -> Value:
+        return self.input(0) or Value()
 
     def shape(self, index: int = 0) -> Sizes:
         return known_shape(self.input(index))
