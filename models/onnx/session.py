@@ -166,7 +166,7 @@ class OnnxSession:
         }
         exhaustive = variable <= ({0} if batches else set()) and not self.unranked & specs.keys()
         sizes = [(rows, 1) for rows in batches] if exhaustive and batches else _TRIAL_SIZES
-        reasons = []
+        reasons: list[str] = []
         for tensors in made_up(specs, sizes):
             try:
                 self._session.run(tensors, list(self.outputs))
