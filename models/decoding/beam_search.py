@@ -1,20 +1,17 @@
 """Beam search, with the results of Paddle's `BeamSearchDecoder`."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tensorserve.kernels.arrays import FLOAT32, FLOAT64, Array, DType, Shape, shared_batch
+from tensorserve.kernels.arrays import Array, Shape, shared_batch
 from tensorserve.kernels.errors import InvalidValueError
-from tensorserve.kernels.runtime import Graph, Program, get_runtime
+from tensorserve.kernels.runtime import Runtime, Tensor, get_runtime
 from tensorserve.models.decoding.decoder import Decoder
+from tensorserve.models.decoding.ranking import EXCLUDED, LogitsError, rank
 from tensorserve.models.decoding.structures import map_leaves
-
-_EXCLUDED = -1e9
-"""Paddle's score for a candidate that must lose to every real one."""
 
 
 class BeamOutput(NamedTuple):
@@ -28,17 +25,6 @@ class BeamState(NamedTuple):
     log_probs: Array
     finished: Array
     lengths: Array
-
-
-@cache
-def _ranking_program(dtype: DType) -> Program:
-    """The best candidates of all beams. TopK puts the lower index first in a tie."""
-    graph = Graph()
-    logits, scores, only_end = (graph.input(dtype) for _ in range(3))
-    finished, beam_size = graph.input(bool), graph.input(np.int64)
-    log_probs = graph.op("Where", finished, only_end, graph.op("LogSoftmax", logits))
-    candidates = graph.op("Flatten", graph.op("Add", log_probs, scores))
-    return graph.finish(*graph.op_with_outputs(2, "TopK", candidates, beam_size))
 
 
 class BeamSearchDecoder(Decoder):
@@ -76,8 +62,8 @@ class BeamSearchDecoder(Decoder):
         shapes: list[Shape] = []
         map_leaves(lambda leaf: shapes.append(np.shape(leaf)), inits)
         shape = shared_batch(shapes, "states"), self.beam_size
-        states = map_leaves(lambda x: np.repeat(np.expand_dims(x, 1), self.beam_size, 1), inits)
-        log_probs = np.full(shape, _EXCLUDED, np.float32)
+        states = self._spread(inits)
+        log_probs = np.full(shape, EXCLUDED, np.float32)
         log_probs[:, 0] = 0
         finished = np.zeros(shape, bool)
         inputs = self._embed(np.full(shape, self.start_token, np.int64))
@@ -86,22 +72,15 @@ class BeamSearchDecoder(Decoder):
     def step(
         self, time: Array, inputs: Any, states: BeamState, **kwargs: Any
     ) -> tuple[BeamOutput, BeamState, Any, Array]:
-        batch, beams = states.finished.shape
-        merged = map_leaves(
-            lambda x: np.reshape(x, (batch * beams, *np.shape(x)[2:])), (inputs, states.cell_states)
+        logits, cell_states = self._advance(inputs, states, **kwargs)
+        scores, parents, tokens = rank(
+            logits, states.log_probs, states.finished, self.end_token, self._runtime()
         )
-        outputs, cell_states = map_leaves(
-            lambda x: np.reshape(x, (batch, beams, *np.shape(x)[1:])), self.cell(*merged, **kwargs)
-        )
-        logits = np.asarray(self.output_fn(outputs) if self.output_fn else outputs)
-        scores, best = self._rank(logits, states)
-        parents, tokens = np.divmod(best, logits.shape[-1])
-
-        inherited = np.arange(batch)[:, None], parents
+        inherited = np.arange(len(parents))[:, None], parents
         was_finished = states.finished[inherited]
-        finished = was_finished | (tokens == self.end_token)
+        finished = was_finished | (tokens == self.end_token) | (scores == -np.inf)
         next_states = BeamState(
-            map_leaves(lambda x: x[inherited], cell_states),
+            self._inherit(cell_states, inherited),
             scores,
             finished,
             states.lengths[inherited] + ~was_finished,
@@ -122,22 +101,27 @@ class BeamSearchDecoder(Decoder):
     def _embed(self, tokens: Array) -> Any:
         return self.embedding_fn(tokens) if self.embedding_fn else tokens
 
-    def _rank(self, logits: Array, states: BeamState) -> list[Array]:
-        if logits.ndim != 3 or not 0 <= self.end_token < logits.shape[-1]:
-            raise InvalidValueError(
-                f"the logits must be (batch, beam, vocabulary) and include the end token "
-                f"{self.end_token}; their shape is {logits.shape}"
-            )
-        if not np.isfinite(logits.max(axis=-1)[~states.finished]).all():
-            raise InvalidValueError("the cell gave NaN or infinite logits", "states")
-        dtype = FLOAT64 if logits.dtype == FLOAT64 else FLOAT32
-        only_end = np.full(logits.shape[-1], _EXCLUDED, dtype)
-        only_end[self.end_token] = 0
-        return get_runtime().run(
-            _ranking_program(dtype),
-            logits.astype(dtype, copy=False),
-            states.log_probs[..., None].astype(dtype, copy=False),
-            only_end,
-            states.finished[..., None],
-            np.array([self.beam_size], np.int64),
+    def _runtime(self) -> Runtime:
+        return get_runtime()
+
+    def _spread(self, inits: Any) -> Any:
+        """The cell's first states, for every beam."""
+        return map_leaves(lambda x: np.repeat(np.expand_dims(x, 1), self.beam_size, 1), inits)
+
+    def _advance(self, inputs: Any, states: BeamState, **kwargs: Any) -> tuple[Tensor, Any]:
+        """Every beam's logits, and the cell's next states."""
+        batch, beams = states.finished.shape
+        merged = map_leaves(
+            lambda x: np.reshape(x, (batch * beams, *np.shape(x)[2:])), (inputs, states.cell_states)
         )
+        outputs, cell_states = map_leaves(
+            lambda x: np.reshape(x, (batch, beams, *np.shape(x)[1:])), self.cell(*merged, **kwargs)
+        )
+        logits = np.asarray(self.output_fn(outputs) if self.output_fn else outputs)
+        if logits.shape[:-1] != (batch, beams):
+            raise LogitsError(f"the logits must be (batch, beam, vocabulary), not {logits.shape}")
+        return logits, cell_states
+
+    def _inherit(self, cell_states: Any, parents: tuple[Array, Array]) -> Any:
+        """Give each new beam the states of its parent, which is at (item, beam)."""
+        return map_leaves(lambda x: x[parents], cell_states)

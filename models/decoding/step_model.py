@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from tensorserve.kernels.arrays import FLOAT32, Array, shared_batch
-from tensorserve.kernels.errors import InvalidValueError, LimitError, ModelError, excerpt
+from tensorserve.kernels.budget import claim_memory
+from tensorserve.kernels.errors import InvalidValueError, LimitError, ModelFaultError, excerpt
 from tensorserve.kernels.operation import (
     BRIEF_WORK,
     WORK_PER_ELEMENT,
@@ -20,35 +20,21 @@ from tensorserve.kernels.operation import (
     TensorSpec,
 )
 from tensorserve.kernels.parameters import Parameters
-from tensorserve.kernels.runtime import Runtime
-from tensorserve.models.decoding import BeamSearchDecoder, dynamic_decode
-from tensorserve.models.onnx.session import OnnxSession
-from tensorserve.models.repository import layout
+from tensorserve.kernels.runtime import Runtime, Tensor
+from tensorserve.models.decoding.decoder import dynamic_decode
+from tensorserve.models.decoding.ranking import LogitsError
+from tensorserve.models.decoding.step_cell import StepCell
+from tensorserve.models.decoding.step_search import States, StepSearch
 
 _WORK_PER_STEP = 2e7
 """The loop's own time for a step, in operations."""
-_ASSUMED_VOCABULARY = 50_000
 _DEFAULT_MAX_STEP_NUM = 255
-
-
-class StatePair(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    input: str
-    output: str | None = None
-    """Absent for a state that never changes, such as an encoder's memory."""
-
-
-class StepManifest(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    format_version: Literal[1]
-    kind: Literal["step_decoder"]
-    token_input: str
-    logits_output: str
-    states: list[StatePair] = Field(min_length=1)
-    start_token: int = Field(ge=0)
-    end_token: int = Field(ge=0)
+_COPIES = 3
+"""Of the states and logits in a step: as given, as made, and in the order of the new beams."""
+_HISTORY = 6
+"""What the search keeps of every step, in units of the ids."""
+_SANE_VALUE = 1e18
+"""The square of anything larger overflows float32."""
 
 
 class DecodeParameters(Parameters):
@@ -79,57 +65,20 @@ DECODE = Declaration(
 
 class StepModel:
     def __init__(self, version: Path, runtime: Runtime) -> None:
-        self._manifest = layout.validate(
-            StepManifest, layout.read_manifest(version), layout.MANIFEST
-        )
-        self._session = OnnxSession(version / layout.GRAPH, runtime)
-        self._check_names()
+        self._cell = StepCell(version, runtime)
         self._weight_bytes = sum(file.stat().st_size for file in version.iterdir())
-        self._states = [self._session.inputs[pair.input] for pair in self._manifest.states]
-        logits = self._session.outputs[self._manifest.logits_output].shape
-        self._vocabulary = logits[-1] if logits and logits[-1] > 0 else _ASSUMED_VOCABULARY
-        if logits and 0 < logits[-1] <= self._manifest.end_token:
-            raise ModelError(f"end_token is outside the vocabulary of {logits[-1]}")
-        states = replace(DECODE.inputs[0], members=tuple(self._states))
+        states = replace(DECODE.inputs[0], members=tuple(self._cell.states.values()))
         self.operation = replace(DECODE, inputs=(states,)).planned_by(self._plan)
 
-    def _check_names(self) -> None:
-        manifest, session = self._manifest, self._session
-        inputs = [manifest.token_input, *(pair.input for pair in manifest.states)]
-        if sorted(inputs) != sorted(session.inputs):
-            raise ModelError(
-                f"{layout.MANIFEST} names the inputs {inputs}, "
-                f"but the graph has {list(session.inputs)}"
-            )
-        for name in (manifest.logits_output, *(pair.output for pair in manifest.states)):
-            if name is not None and name not in session.outputs:
-                raise ModelError(
-                    f"{layout.MANIFEST} names the output {name!r}, "
-                    f"but the graph has {list(session.outputs)}"
-                )
-
-    def _cell(self, tokens: Array, states: Tensors) -> tuple[Array, dict[str, Any]]:
-        manifest = self._manifest
-        spec = self._session.inputs[manifest.token_input]
-        shaped = tokens.reshape(-1, *[1] * (len(spec.shape) - 1)).astype(spec.dtype)
-        outputs = self._session.run({manifest.token_input: shaped, **states})
-        following = {
-            pair.input: outputs[pair.output] if pair.output else states[pair.input]
-            for pair in manifest.states
-        }
-        return outputs[manifest.logits_output].reshape(len(tokens), -1), following
-
     def _plan(self, states: Tensors, parameters: DecodeParameters, runtime: Runtime) -> Job:
-        names = [spec.name for spec in self._states]
-        if sorted(states) != sorted(names):
+        cell, beams = self._cell, parameters.beam_size
+        rows = self._batch(states) * beams
+        if cell.fixed_rows not in (None, rows):
             raise InvalidValueError(
-                f"states must be {names}, not {excerpt(list(states))}", "states"
+                f"the model's batch is fixed at {cell.fixed_rows}, "
+                f"but the batch times beam_size is {rows}",
+                "beam_size",
             )
-        for name, array in states.items():
-            self._session.check(name, array)
-        batch = shared_batch([array.shape for array in states.values()], "states")
-        if not batch:
-            raise InvalidValueError("the states' batch is empty", "states")
         limit = runtime.config.max_decode_steps
         steps = (
             min(_DEFAULT_MAX_STEP_NUM, limit)
@@ -139,20 +88,94 @@ class StepModel:
         if steps > limit:
             raise LimitError("max_step_num", steps, "max_decode_steps", limit)
 
-        def run() -> Results:
-            manifest = self._manifest
-            decoder = BeamSearchDecoder(
-                self._cell, manifest.start_token, manifest.end_token, parameters.beam_size
-            )
-            ids, final, lengths = dynamic_decode(decoder, dict(states), steps, return_length=True)
-            return {"ids": ids, "lengths": lengths, "scores": final.log_probs.astype(np.float32)}
-
-        rows = batch * parameters.beam_size
-        held = sum(array.nbytes for array in states.values()) * parameters.beam_size
-        held += 4 * rows * self._vocabulary
+        # This is the least that it takes. States that grow are counted as they do.
+        held = beams * _size(states) + 4 * rows * (cell.vocabulary or cell.manifest.end_token + 1)
         step_work = _WORK_PER_STEP + rows * self._weight_bytes / 2 + held / 4 * WORK_PER_ELEMENT
         ids_bytes = 8 * rows * (steps + 1)
-        return Job(
-            Cost(max(2 * BRIEF_WORK, step_work * (steps + 1)), ids_bytes, 3 * held + 6 * ids_bytes),
-            run,
+        cost = Cost(
+            max(2 * BRIEF_WORK, step_work * (steps + 1)),
+            ids_bytes,
+            _COPIES * held + _HISTORY * ids_bytes,
+            0 if runtime.device.memory_bytes is None else 2 * _COPIES * held,
         )
+        return Job(cost, lambda: _Decoding(cell, states, cost, runtime).run(beams, steps))
+
+    def _batch(self, states: Tensors) -> int:
+        names = list(self._cell.states)
+        if sorted(states) != sorted(names):
+            raise InvalidValueError(
+                f"states must be {names}, not {excerpt(list(states))}", "states"
+            )
+        for name, array in states.items():
+            self._cell.session.check(name, array)
+        batch = shared_batch([array.shape for array in states.values()], "states")
+        if not batch:
+            raise InvalidValueError("the states' batch is empty", "states")
+        return batch
+
+
+class _Decoding:
+    """One request's search, which answers for the memory that it turns out to need."""
+
+    def __init__(self, cell: StepCell, given: Tensors, cost: Cost, runtime: Runtime) -> None:
+        self._cell, self._given, self._cost, self._runtime = cell, given, cost, runtime
+        self._claimed, self._steps, self._grown = cost.scratch_bytes, 0, False
+
+    def run(self, beams: int, steps: int) -> Results:
+        cell, given = self._cell, self._given
+        if cell.vocabulary is None and cell.fixed_rows is None:
+            # One row shows how large the logits are, before those of all rows are made.
+            logits, _ = cell.first_step({name: x[:1] for name, x in given.items()})
+            self._claim(beams * (_size(given) + len(next(iter(given.values()))) * logits.nbytes))
+        tokens = cell.manifest.start_token, cell.manifest.end_token
+        search = StepSearch(self._step, *tokens, beams, cell.unchanging, self._runtime)
+        try:
+            ids, final, lengths = dynamic_decode(search, dict(given), steps, return_length=True)
+        except LogitsError as error:
+            for name, x in given.items():
+                if x.dtype.kind in "fV" and not (np.abs(x) < np.float64(_SANE_VALUE)).all():
+                    raise InvalidValueError(
+                        f"{error}, as {name} holds NaN, infinity or huge values", name
+                    ) from None
+            raise ModelFaultError(f"the model failed at step {self._steps}: {error}") from None
+        return {"ids": ids, "lengths": lengths, "scores": final.log_probs.astype(np.float32)}
+
+    def _step(self, tokens: Array, states: States) -> tuple[Tensor, States]:
+        try:
+            logits, following = self._cell.step(tokens, states)
+        except InvalidValueError as error:
+            raise self._blame(error) from None
+        self._steps += 1
+        size = _size(following)
+        self._grown = self._grown or size > _size(states)
+        self._claim(size + logits.nbytes)
+        return logits, following
+
+    def _blame(self, error: InvalidValueError) -> Exception:
+        """Later steps run on the model's own states, and the caller sets only how far they go."""
+        if not self._steps:
+            return error
+        if self._grown or any(x.dtype.kind in "iu" for x in self._given.values()):
+            return InvalidValueError(
+                f"after {self._steps} steps, {error}. If the sequence has outgrown the model, "
+                "lower max_step_num",
+                "max_step_num",
+            )
+        return ModelFaultError(f"the model cannot go on from its own states: {error}")
+
+    def _claim(self, held: int) -> None:
+        needed = _COPIES * held + _HISTORY * self._cost.result_bytes
+        if needed <= self._claimed:
+            return
+        limit = self._runtime.config.max_intermediate_bytes
+        if needed > limit:
+            what = f"the working memory in bytes after {self._steps} steps"
+            raise LimitError(what, needed, "max_intermediate_bytes", limit)
+        self._claimed = needed
+        # A GPU's arena has a limit of its own.
+        if self._runtime.device.memory_bytes is None:
+            claim_memory(needed + self._cost.result_bytes)
+
+
+def _size(states: States) -> int:
+    return sum(x.nbytes for x in states.values())

@@ -7,6 +7,8 @@ from tensorserve import BeamSearchDecoder, Decoder, dynamic_decode, inference_mo
 from tensorserve.kernels.cancellation import Cancellation
 from tensorserve.kernels.errors import CancelledError
 from tensorserve.scheduling.lanes import run_as_request
+from tensorserve.kernels.runtime import get_runtime
+from tensorserve.models.decoding import ranking
 from tests.makers import DATA
 
 CASE = dict(np.load(DATA / "decoder" / "beam_gru.npz"))
@@ -95,3 +97,44 @@ def test_ties_go_to_the_lower_index_and_scores_stay_finite(logits, best):
     ids, states = dynamic_decode(decoder, np.zeros((1, 1)), 0)
     assert ids[0, 0].tolist() == best
     assert np.isfinite(states.log_probs).all()
+
+
+def scripted(*steps):
+    """A cell that gives each step's logits by the last token."""
+
+    def cell(tokens, time):
+        return np.float32([steps[time[0]][token] for token in tokens]), time + 1
+
+    return cell
+
+
+def test_a_beam_with_no_possible_token_drops_out():
+    never = [-np.inf] * 3
+    cell = scripted({0: [-np.inf, 0, 0]}, {1: never, 2: never})
+    ids, states, lengths = dynamic_decode(
+        BeamSearchDecoder(cell, 0, 1, 2), np.zeros(1, int), return_length=True
+    )
+    assert (ids[0, 0, 0], lengths[0, 0]) == (1, 1)
+    np.testing.assert_allclose(states.log_probs[0, 0], np.log(0.5), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("logits", "cause"), [([-np.inf] * 3, "-inf"), ([0, np.nan, 0], "NaN"), ([np.inf, 0, 0], "NaN")]
+)
+def test_logits_that_leave_no_beam_are_refused(logits, cause):
+    with pytest.raises(ValueError, match=cause):
+        dynamic_decode(BeamSearchDecoder(scripted({0: logits}), 0, 1, 2), np.zeros(1, int))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_gpu_ranks_as_the_cpu_does(seed):
+    """Few distinct values, so that candidates tie within and across beams."""
+    draw, runtime = np.random.default_rng(seed), get_runtime()
+    row = draw.choice(np.float32([-np.inf, 0, 1]), 40)
+    logits = np.tile(row, (3, 5, 1))
+    logits[0, 1] = -np.inf
+    scores, finished = draw.choice(np.float32([-1, -8]), (3, 5)), draw.random((3, 5)) < 0.2
+    expected = ranking._rank_on_host(logits, scores, finished, 7, runtime.host)
+    got = ranking._rank_on_device(runtime.to_device(logits), 40, scores, finished, 7, runtime)
+    np.testing.assert_array_equal(got[1], expected[1])
+    np.testing.assert_allclose(got[0], expected[0], 1e-6)
