@@ -28,6 +28,16 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs only with `--device cuda` or `--device webgpu`")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device") == "cpu":
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("gpu")])
+        items[:] = [x for x in items if not x.get_closest_marker("gpu")]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def device(request):
     name = request.config.getoption("--device")

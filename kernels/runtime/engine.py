@@ -71,6 +71,8 @@ class Runtime:
         self._threaded_sessions = SessionCache(
             self._build_threaded_session, _THREADED_SESSIONS, size
         )
+        abandon_in_child(self._sessions)
+        abandon_in_child(self._threaded_sessions)
 
     @property
     def tuned_for_cpu(self) -> bool:
@@ -140,9 +142,6 @@ class Runtime:
             logger.info("%s runs these on the CPU: %s", path, ", ".join(sorted(session.on_cpu)))
         return ModelSession(session)
 
-    def open_model(self, path: Path) -> ort.InferenceSession:
-        return self.load_model(path)._session.onnx
-
     def trim(self) -> None:
         """Give unused memory back to the system, after a large job."""
         self.device.trim()
@@ -175,8 +174,7 @@ class Runtime:
         options.add_session_config_entry(
             "session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS)
         )
-        abandon_in_child(session := self._open_program(program, options))
-        return session
+        return self._open_program(program, options)
 
     def _open_program(self, program: Program, options: ort.SessionOptions) -> Session:
         # Lowered graphs are already in their final form.

@@ -40,7 +40,11 @@ class Workers:
         restart_in_child(self)
 
     def restart(self) -> None:
+        """Threads start when they are first needed, which in a forked child may be never."""
         self._requests: SimpleQueue[_Request | None] = SimpleQueue()
+        self._unstarted = threading.Lock()
+
+    def _start(self) -> None:
         # The calling thread works too.
         for _ in range(self.threads - 1):
             threading.Thread(
@@ -66,6 +70,8 @@ class Workers:
                 failures.append(failure)
 
         claims = [threading.Lock() for _ in range(min(self.threads, len(items)) - 1)]
+        if claims and self._unstarted.acquire(blocking=False):
+            self._start()
         for claim in claims:
             self._requests.put((claim, copy_context(), drain))
         drain()

@@ -6,7 +6,15 @@ import numpy as np
 
 from tensorserve.kernels.arrays import FLOAT32, FLOAT64, Array, DType
 from tensorserve.kernels.errors import InvalidValueError
-from tensorserve.kernels.runtime import DeviceTensor, Graph, Program, Runtime, Tensor, Value, to_host
+from tensorserve.kernels.runtime import (
+    DeviceTensor,
+    Graph,
+    Program,
+    Runtime,
+    Tensor,
+    Value,
+    to_host,
+)
 
 EXCLUDED = -1e9
 """Paddle's score for a candidate that must lose to every real one."""
@@ -107,7 +115,7 @@ def _rank_on_device(
 
 @cache
 def _device_program(dtype: DType) -> Program:
-    """The best candidates in any order, their indices, and each beam's total probability.
+    """The best candidates in any order, their indices, and sums that show any NaN in a beam.
 
     A GPU's TopK may take any of the candidates that tie for the last place. So it only finds that
     place's score, and a second one chooses among those that have it by keys that cannot tie.
@@ -121,9 +129,11 @@ def _device_program(dtype: DType) -> Program:
     finished, beams = graph.input(bool), graph.input(np.int64)
     end_token, vocabulary, count = (graph.input(FLOAT32) for _ in range(3))
     logits = graph.op("Reshape", graph.cast(given, FLOAT32), shape)
-    impossible = graph.op("Less", logits, number(float(np.finfo(FLOAT32).min)))
-    log_probs = graph.op("Where", impossible, logits, graph.op("LogSoftmax", logits))
-    masses = graph.op("ReduceSum", graph.op("Exp", log_probs), graph.constant([2]))
+    # WebGPU has no LogSoftmax. The two bounds keep a row of -inf from becoming NaN.
+    peaks = graph.op_with_outputs(2, "TopK", logits, graph.constant([1]))[0]
+    shifted = graph.op("Sub", logits, graph.op("Max", peaks, number(float(np.finfo("f").min))))
+    masses = graph.op("ReduceSum", graph.op("Exp", shifted), graph.constant([2]))
+    log_probs = graph.op("Sub", shifted, graph.op("Log", graph.op("Max", masses, number(1))))
 
     is_end = graph.op("Equal", graph.op("Range", number(0), vocabulary, number(1)), end_token)
     only_end = graph.op("Where", is_end, number(0), number(EXCLUDED))

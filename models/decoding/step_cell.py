@@ -1,6 +1,5 @@
 """A step model's graph as the cell of a beam search, and whose fault it is when a step fails."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -137,7 +136,8 @@ class StepCell:
         """Take two steps from made-up states. A graph may rightly refuse those, unless their
         shapes are the only ones that it takes."""
         variable = any(-1 in spec.shape[1:] for spec in self.states.values())
-        rows, fault = self.fixed_rows or 1, None
+        rows = self.fixed_rows or 1
+        fault: Exception | None = None
         for ones in made_up(self.states, [(rows, length) for length in _TRIAL_LENGTHS]):
             for states in ones, {name: np.zeros_like(x) for name, x in ones.items()}:
                 try:

@@ -46,8 +46,9 @@ def read_config(version: Path) -> WaveFlowConfig:
 def read(version: Path) -> tuple[WaveFlowConfig, dict[str, Array]]:
     config = read_config(version)
     try:
-        weights = safetensors.numpy.load_file(version / WEIGHTS)
-    except (OSError, SafetensorError, TypeError) as error:
+        # `load_file` maps the file, and ends the process if that is cut short meanwhile.
+        weights = safetensors.numpy.load((version / WEIGHTS).read_bytes())
+    except (OSError, SafetensorError, KeyError) as error:
         raise ModelError(f"cannot read {WEIGHTS}: {error}") from None
     check_weights(weights, config.weight_shapes())
     return config, weights
@@ -58,7 +59,7 @@ def write(model: Path, config: WaveFlowConfig, weights: dict[str, Array]) -> Pat
     check_weights(weights, config.weight_shapes())
     weights = {name: np.ascontiguousarray(array, np.float32) for name, array in weights.items()}
     if config.stream_overlap_frames is None:
-        overlap = measure_overlap(Flows(config, weights, get_runtime()), config)
+        overlap = measure_overlap(Flows(config, weights, get_runtime().host), config)
         config = config.model_copy(update={"stream_overlap_frames": overlap})
     manifest = f"{config.model_dump_json(indent=2)}\n".encode()
     return layout.write_version(

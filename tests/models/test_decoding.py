@@ -6,9 +6,9 @@ import pytest
 from tensorserve import BeamSearchDecoder, Decoder, dynamic_decode, inference_mode
 from tensorserve.kernels.cancellation import Cancellation
 from tensorserve.kernels.errors import CancelledError
-from tensorserve.scheduling.lanes import run_as_request
 from tensorserve.kernels.runtime import get_runtime
 from tensorserve.models.decoding import ranking
+from tensorserve.scheduling.lanes import run_as_request
 from tests.makers import DATA
 
 CASE = dict(np.load(DATA / "decoder" / "beam_gru.npz"))

@@ -13,7 +13,7 @@ TABLE = np.tile(np.float32([0, -50, 1, 2]), (4, 1))
 """Logits by token, under which the end token never wins."""
 
 
-def step_model(folder, body, h="float[N, 2]", following=None, runtime=None, table=TABLE, **changes):
+def write_step_model(folder, body, h="float[N, 2]", following=None, table=TABLE, **changes):
     text = f"g (int64[N] token, {h} h) => (float[N, V] logits, {following or h} next) {{ {body} }}"
     write_onnx(folder, text, table=table)
     manifest = {
@@ -26,6 +26,10 @@ def step_model(folder, body, h="float[N, 2]", following=None, runtime=None, tabl
         "end_token": 1,
     }
     (folder / "1/model.json").write_text(json.dumps(manifest | changes))
+
+
+def step_model(folder, *graph, runtime=None, **options):
+    write_step_model(folder, *graph, **options)
     runtime = runtime or get_runtime()
     operation = StepModel(folder / "1", runtime).operation
     return lambda h, **parameters: operation.call({"h": h}, parameters, runtime)
@@ -48,14 +52,14 @@ next = Pad(h, pads)"""
 
 def test_growing_states_count_against_the_limit(tmp_path, device):
     runtime = Runtime(RuntimeConfig(device=device, max_intermediate_bytes=2**21))
-    decode = step_model(tmp_path, GROWING, "float[N, T]", "float[N, U]", runtime)
+    decode = step_model(tmp_path, GROWING, "float[N, T]", "float[N, U]", runtime=runtime)
     assert decode(np.ones((1, 1), "f"), beam_size=2, max_step_num=3)["ids"].shape == (1, 4, 2)
     with pytest.raises(LimitError, match=r"after 9 steps.*MAX_INTERMEDIATE_BYTES"):
         decode(np.ones((1, 1), "f"), beam_size=2)
 
 
 def test_the_server_hears_of_growing_states(tmp_path):
-    decode = step_model(tmp_path, GROWING, "float[N, T]", "float[N, U]", get_runtime().host)
+    decode = step_model(tmp_path, GROWING, "float[N, T]", "float[N, U]", runtime=get_runtime().host)
     token = current_budget.set((claims := []).append)
     try:
         decode(np.ones((1, 1), "f"), max_step_num=9)
@@ -78,7 +82,7 @@ PLAIN = "logits = Gather(table, token)  next = Identity(h)"
         ("logits = Identity(table)  next = Identity(h)", {}, "logits must be"),
     ],
 )
-def test_a_model_that_cannot_decode_does_not_load(tmp_path, device, body, options, cause):
+def test_a_model_that_cannot_decode_does_not_load(tmp_path, body, options, cause):
     with pytest.raises(ModelError, match=cause):
         step_model(tmp_path, body, runtime=get_runtime().host, **options)
 

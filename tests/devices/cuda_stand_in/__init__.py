@@ -50,10 +50,18 @@ def _build(folder):
     defined = set(re.findall(r"(\w+)\(", SOURCE.read_text()))
     for library, names in needed.items():
         rest = [_definition(name) for name in names if name not in defined]
-        (out / "rest.c").write_text("\n".join(["#include <stdlib.h>\nextern long launches;", *rest]))
+        (out / "rest.c").write_text(
+            "\n".join(["#include <stdlib.h>\nextern long launches;", *rest])
+        )
         (out / "versions").write_text(f"{library} {{ global: *; }};")
         own = [SOURCE, f"-I{folder}/headers/nvidia/cu13/include"]
-        flags = ["-w", "-O1", "-shared", "-fPIC", f"-Wl,-soname,{library},--version-script=versions"]
+        flags = [
+            "-w",
+            "-O1",
+            "-shared",
+            "-fPIC",
+            f"-Wl,-soname,{library},--version-script=versions",
+        ]
         extra = own if library == RUNTIME else ["-L.", f"-l:{RUNTIME}"]
         subprocess.run(["gcc", *flags, "rest.c", *extra, "-o", library], cwd=out, check=True)
 
@@ -64,7 +72,9 @@ def _definition(name):
     if name == "cublasGetMathMode":
         return f"int {name}(void *handle, int *mode) {{ *mode = 0; return 0; }}"
     if name == "cuMemGetInfo_v2":
-        return f"int {name}(size_t *unused, size_t *all) {{ *unused = *all = 80L << 30; return 0; }}"
+        return (
+            f"int {name}(size_t *unused, size_t *all) {{ *unused = *all = 80L << 30; return 0; }}"
+        )
     launches = re.search("[gG]emm|geam|copy_v2|LtMatmul$", name)
     return f"int {name}() {{ {'launches++;' if launches else ''} return 0; }}"
 
