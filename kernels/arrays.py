@@ -25,8 +25,21 @@ def as_array(value: ArrayLike, field: str) -> Array:
         return value
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InvalidTypeError(f"{field} has masked elements; fill them first", field)
+    # PyTorch's own errors for these name no argument, and one of them no remedy.
+    if getattr(value, "requires_grad", False) is True:
+        raise InvalidTypeError(
+            f"{field} requires a gradient, which tensorserve does not compute; "
+            "pass tensor.detach()",
+            field,
+        )
+    if str(getattr(value, "dtype", "")) == "torch.bfloat16":
+        raise InvalidTypeError(
+            f"{field} is bfloat16, which NumPy lacks; pass tensor.float()", field
+        )
     try:
         array = np.asarray(value)
+    except (TypeError, RuntimeError) as error:
+        raise InvalidTypeError(f"{field} cannot be read as an array: {error}", field) from None
     except ValueError as error:
         raise InvalidValueError(f"{field} is not a tensor: {error}", field) from None
     return array.astype(array.dtype.newbyteorder("="), copy=False)

@@ -1,17 +1,21 @@
 """Reading an einsum equation against its operands' shapes, by NumPy's rules."""
 
+import itertools
 import re
+from collections import Counter
 from typing import NamedTuple, NoReturn
 
 from tensorserve.kernels.arrays import MAX_RANK, Shape
+from tensorserve.kernels.contraction.labels import unused_labels
 from tensorserve.kernels.errors import InvalidValueError, excerpt
 
-_TERM = re.compile(r"([a-zA-Z ]*+)(\.\.\.)?([a-zA-Z ]*+)")
-_ELLIPSIS_LABELS = "".join(chr(ord("\N{GREEK SMALL LETTER ALPHA}") + i) for i in range(MAX_RANK))
+_LABELS = r"([a-zA-Z \xc0-\U0010ffff]*+)"
+"""Beyond the letters, opt_einsum's `get_symbol` gives every character from U+00C0 on."""
+_TERM = re.compile(rf"{_LABELS}(\.\.\.)?{_LABELS}")
 
 
 class Equation(NamedTuple):
-    """An equation with one label on every axis. Axes under an ellipsis get Greek letters."""
+    """An equation with one label on every axis. Axes under an ellipsis get unused ones."""
 
     inputs: tuple[str, ...]
     output: str
@@ -21,7 +25,7 @@ class Equation(NamedTuple):
 def parse(text: str, shapes: tuple[Shape, ...]) -> Equation:
     def refuse(reason: str, field: str = "equation") -> NoReturn:
         raise InvalidValueError(
-            f"einsum {excerpt(text)} on shapes {excerpt(list(shapes), 200)}: {reason}", field
+            f"einsum {excerpt(text)} on shapes {excerpt(list(shapes[:100]), 200)}: {reason}", field
         )
 
     def read(term: str) -> tuple[str, bool, str]:
@@ -30,13 +34,18 @@ def parse(text: str, shapes: tuple[Shape, ...]) -> Equation:
             refuse(f"{excerpt(term)} may hold only letters and one '...'")
         return match[1].replace(" ", ""), bool(match[2]), match[3].replace(" ", "")
 
-    def broadcast_labels(rank: int) -> str:
-        return _ELLIPSIS_LABELS[:rank][::-1]
-
     left, arrow, right = text.partition("->")
     terms = [read(term) for term in left.split(",")]
     if len(terms) != len(shapes):
         refuse(f"it has {len(terms)} terms for {len(shapes)} operands")
+
+    letters = "".join([head + tail for head, _, tail in terms])
+    named = set(letters)
+    most = max(map(len, shapes)) if "." in left else 0
+    unnamed = "".join(itertools.islice(unused_labels(named), most))
+
+    def broadcast_labels(rank: int) -> str:
+        return unnamed[:rank][::-1]
 
     inputs, broadcast_rank = [], 0
     sizes: dict[str, int] = {}
@@ -55,21 +64,20 @@ def parse(text: str, shapes: tuple[Shape, ...]) -> Equation:
             if sizes.setdefault(label, size) == 1:
                 sizes[label] = size
             elif size not in (1, sizes[label]):
-                name = label if label.isascii() else "..."
+                name = label if label in named else "..."
                 refuse(f"'{name}' has the sizes {sizes[label]} and {size}", "operands")
 
-    letters = "".join(head + tail for head, _, tail in terms)
     if arrow:
         head, ellipsis, tail = read(right)
         if broadcast_rank and not ellipsis:
             refuse("the output needs '...' for the axes that '...' covers in the inputs")
-        for label in head + tail:
-            if label not in letters:
+        for label, count in Counter(head + tail).items():
+            if label not in named:
                 refuse(f"the output label '{label}' is in no input")
-            if (head + tail).count(label) > 1:
+            if count > 1:
                 refuse(f"the output repeats '{label}'")
     else:
-        head, tail = "", "".join(sorted(c for c in set(letters) if letters.count(c) == 1))
+        head, tail = "", "".join(sorted(c for c, count in Counter(letters).items() if count == 1))
     output = head + broadcast_labels(broadcast_rank) + tail
     if len(output) > MAX_RANK:
         refuse(f"the output would have more than {MAX_RANK} axes")

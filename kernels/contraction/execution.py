@@ -1,32 +1,37 @@
 """Running a contraction's steps: short ones together in one graph, and long ones in tiles."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorserve.kernels.arrays import Array, DType, contiguous
-from tensorserve.kernels.contraction.labels import Sizes, without
+from tensorserve.kernels.cancellation import check_cancelled
+from tensorserve.kernels.contraction.cuts import (
+    Cut,
+    CutSearch,
+    label_parts,
+    spill_nanoseconds,
+    temporary_bytes,
+)
+from tensorserve.kernels.contraction.labels import without
 from tensorserve.kernels.contraction.lowering import Lowered, Port, lower
 from tensorserve.kernels.contraction.number_types import narrow
-from tensorserve.kernels.contraction.plan import Step
-from tensorserve.kernels.contraction.tiling import Tiler, Tiling, spill_nanoseconds, temporary_bytes
-from tensorserve.kernels.runtime import Graph, Runtime
+from tensorserve.kernels.contraction.plan import ONES, Context, PairStep
+from tensorserve.kernels.runtime import Graph, Program, Runtime
+from tensorserve.kernels.runtime.costs import contraction as tuning
 from tensorserve.kernels.runtime.tiles import (
+    Effort,
+    Run,
     Tile,
-    even_slices,
-    is_short,
-    is_worth_threads,
+    choose_run,
     split,
     tile_count,
+    whole_run,
 )
-from tensorserve.kernels.sums import ones
-
-_THREADED_SWAP_NANOSECONDS = 650
-"""A session with threads wakes them for every matrix that it transposes."""
-_SHARED_SIDE = 32
-"""ONNX Runtime divides a lone product along one side of its result, never along the sum."""
+from tensorserve.kernels.sums import sum_middle
 
 Values = dict[int, Array]
 """The tensors still to be used, by slot, each with one axis for each label of its term."""
@@ -36,32 +41,40 @@ def _axes(source: str, target: str) -> tuple[int, ...]:
     return tuple(map(source.index, target))
 
 
-def _threads_share(steps: Sequence[Step], sizes: Sizes, compute: DType) -> float:
-    """The nanoseconds that ONNX Runtime's own threads would divide among them."""
-    shared = 0.0
+def _shared_nanoseconds(steps: Sequence[PairStep], context: Context) -> float:
+    """What ONNX Runtime's own threads would divide among them."""
+    shared, sizes = 0.0, context.sizes
     for step in steps:
-        layout, moves, arithmetic, _ = step.choice
-        if not layout.is_matmul:
-            # Its threads take only some broadcasts.
-            shared += 0.6 * arithmetic
-        elif max(sizes.shape(layout.product[-2:])) >= _SHARED_SIDE or layout.product[:-2]:
-            shared += arithmetic
-        for move in moves:
-            if move.swap and compute.itemsize <= 4:
-                waking = 2 * sizes[move.swap[0]] * _THREADED_SWAP_NANOSECONDS
-                shared += 0.2 * sizes[move.staged] - waking
+        choice, product = step.choice, step.choice.arrangement.product
+        if not choice.arrangement.is_matmul:
+            share = 1 if ONES in step.operands else tuning.SHARED_BROADCAST
+            shared += share * choice.arithmetic_nanoseconds
+        elif product[:-2] or max(sizes.shape(product)) >= tuning.SHARED_SIDE:
+            shared += choice.arithmetic_nanoseconds
+        for move in choice.moves:
+            if move.matrices and context.compute.itemsize <= 4:
+                waking = 2 * move.matrices * tuning.THREADED_SWAP_MATRIX
+                shared += tuning.SHARED_SWAP * sizes[move.staged] - waking
     return max(shared, 0.0)
 
 
 class JoinedSteps:
-    def __init__(self, lowered: Lowered, sizes: Sizes, threaded: bool) -> None:
-        self._program, self._threaded = lowered.program, threaded
+    """Steps that run as one graph."""
+
+    def __init__(self, steps: Sequence[PairStep], context: Context) -> None:
+        lowered = lower(steps, context)
+        run = whole_run(_shared_nanoseconds(steps, context), context.target.threads)
+        self._program, self._threaded = lowered.program, run is Run.THREADED
         self._inputs = [
-            (slot, _axes(stored, staged), shape) for slot, stored, staged, shape in lowered.inputs
+            (port.slot, _axes(port.stored, port.staged), port.shape) for port in lowered.inputs
         ]
         self._outputs = [
-            (slot, sizes.shape(staged), _axes(staged, stored) if staged != stored else None)
-            for slot, stored, staged, _ in lowered.outputs
+            (
+                port.slot,
+                context.sizes.shape(port.staged),
+                _axes(port.staged, port.stored) if port.staged != port.stored else None,
+            )
+            for port in lowered.outputs
         ]
 
     def run(self, runtime: Runtime, values: Values) -> None:
@@ -78,49 +91,53 @@ class _Piece(NamedTuple):
     lowered: Lowered
     sources: list[Tile]
     target: Tile
+    """In the partial sums, which are stacked."""
+
+
+def _pieces(step: PairStep, parts: dict[str, list[slice]], context: Context) -> list[_Piece]:
+    summed = without("".join(parts), step.result)
+    by_lengths: dict[tuple[int, ...], Lowered] = {}
+    by_starts: dict[tuple[int, ...], int] = {}
+    pieces = []
+    for combination in itertools.product(*parts.values()):
+        own = dict(zip(parts, combination, strict=True))
+        lengths = tuple([part.stop - part.start for part in combination])
+        if lengths not in by_lengths:
+            smaller = context.with_lengths(dict(zip(parts, lengths, strict=True)))
+            by_lengths[lengths] = lower([step], smaller)
+        lowered = by_lengths[lengths]
+        *sources, target = (
+            tuple([own.get(label, slice(None)) for label in port.staged])
+            for port in (*lowered.inputs, *lowered.outputs)
+        )
+        at = by_starts.setdefault(tuple([own[label].start for label in summed]), len(by_starts))
+        pieces.append(_Piece(lowered, sources, (slice(at, at + 1), *target)))
+    return pieces
+
+
+def _adding(partial_sums: int, elements: int, compute: DType, result: DType) -> Program:
+    graph = Graph()
+    total = sum_middle(graph, graph.input(compute), 1, partial_sums, elements, compute)
+    return graph.finish(narrow(graph, total.value, result))
 
 
 class TiledStep:
     """A step cut into pieces that each transpose, multiply and store their part while in cache."""
 
-    def __init__(
-        self, whole: Step, tiling: Tiling, sizes: Sizes, compute: DType, dtypes: Mapping[int, DType]
-    ) -> None:
-        step, self._tiled = tiling.step, "".join(tiling.parts)
-        self._slot, self._shape = step.slot, sizes.shape(step.result)
+    def __init__(self, whole: PairStep, cut: Cut, context: Context) -> None:
+        sizes, slot, result = context.sizes, whole.slot, whole.result
+        parts = {c: label_parts(sizes[c], count, c not in result) for c, count in cut.parts.items()}
+        self._slot, self._shape, self._cut_labels = slot, sizes.shape(result), "".join(parts)
         self._given = dict(zip(whole.operands, whole.terms, strict=True))
-        parts_of_each = [even_slices(sizes[label], count) for label, count in tiling.parts.items()]
-        cuts = [
-            dict(zip(self._tiled, parts, strict=True))
-            for parts in itertools.product(*parts_of_each)
-        ]
-        summed = without(self._tiled, step.result)
-        starts = [tuple([parts[label].start for label in summed]) for parts in cuts]
-        partial_sums = {start: index for index, start in enumerate(dict.fromkeys(starts))}
-        self._partial_sums, self._dtype = len(partial_sums), dtypes[step.slot]
-        self._total = None
+        self._partial_sums = math.prod([len(parts[c]) for c in without(self._cut_labels, result)])
+        self._dtype, self._adding = context.dtypes[slot], None
         if self._partial_sums > 1:
-            graph = Graph()
-            weights = ones(graph, (1, self._partial_sums), compute)
-            total = graph.op("MatMul", weights, graph.input(compute))
-            self._total = graph.finish(narrow(graph, total, compute, self._dtype))
-            self._dtype, dtypes = compute, {**dtypes, step.slot: compute}
-
-        by_extents: dict[tuple[int, ...], Lowered] = {}
-        self.pieces = []
-        for parts, start in zip(cuts, starts, strict=True):
-            extents = {label: part.stop - part.start for label, part in parts.items()}
-            if (key := tuple(extents.values())) not in by_extents:
-                by_extents[key] = lower([step], sizes.replace(extents), compute, dtypes)
-            lowered = by_extents[key]
-            *sources, target = (
-                tuple([parts.get(label, slice(None)) for label in port.staged])
-                for port in (*lowered.inputs, *lowered.outputs)
-            )
-            partial_sum = slice(partial_sums[start], partial_sums[start] + 1)
-            self.pieces.append(_Piece(lowered, sources, (partial_sum, *target)))
-        self._inputs, [output] = self.pieces[0].lowered[1:]
-        self._staged_axes = _axes("?" + output.stored, "?" + output.staged)
+            self._adding = _adding(self._partial_sums, sizes[result], context.compute, self._dtype)
+            self._dtype = context.compute
+            context = context._replace(dtypes={**context.dtypes, slot: context.compute})
+        self.pieces = _pieces(cut.step, parts, context)
+        self._inputs = self.pieces[0].lowered.inputs
+        self._staged_axes = _axes("?" + result, "?" + cut.step.choice.product_move.staged)
 
     def run(self, runtime: Runtime, values: Values) -> None:
         operands = [self._stage(runtime, values.pop(port.slot), port) for port in self._inputs]
@@ -136,67 +153,59 @@ class TiledStep:
             runtime.run_into(program, inputs, products[piece.target], output.shape)
 
         runtime.workers.for_each(run_piece, self.pieces)
-        if self._total:
-            [out] = runtime.run(self._total, out.reshape(self._partial_sums, -1))
+        if self._adding:
+            [out] = runtime.run(self._adding, out)
         values[self._slot] = out.reshape(self._shape)
 
     def _stage(self, runtime: Runtime, operand: Array, port: Port) -> Array:
         """Copy once what several pieces read; each piece copies what is its alone."""
         view = operand.transpose(_axes(self._given[port.slot], port.stored))
-        if without(self._tiled, port.stored) and not view.flags.c_contiguous:
+        if without(self._cut_labels, port.stored) and not view.flags.c_contiguous:
             source, view = view, np.empty(view.shape, view.dtype)
-            count = tile_count(0.4 * view.size, view.nbytes / 8, runtime.workers.threads)
-            runtime.workers.for_each(
-                lambda tile: np.copyto(view[tile], source[tile]), split(view.shape, count)
-            )
+            time, streamed = tuning.STAGING_COPY * view.size, view.nbytes / tuning.STAGING_TILES
+            tiles = split(view.shape, tile_count(time, streamed, runtime.workers.threads))
+            runtime.workers.for_each(lambda tile: np.copyto(view[tile], source[tile]), tiles)
         return view.transpose(_axes(port.stored, port.staged))
 
 
 Stage = JoinedSteps | TiledStep
 
 
-def _tiling(tiler: Tiler) -> Tiling | None:
+def _cut(step: PairStep, context: Context) -> Cut | None:
     """None where the step ends sooner whole."""
-    step, threads = tiler.step, tiler.threads
-    shared = _threads_share([step], tiler.sizes, tiler.compute)
-    spill = spill_nanoseconds(temporary_bytes(*tiler[:4]))
-    whole = shared, step.choice.nanoseconds - shared + spill / 2
-    if is_short(*whole, threads):
+    shared, threads = _shared_nanoseconds([step], context), context.target.threads
+    spill = tuning.WHOLE_SPILL_SHARE * spill_nanoseconds(temporary_bytes(step, context))
+    effort = Effort(shared, step.choice.nanoseconds - shared + spill)
+    if choose_run(effort, threads) is not Run.TILED:
         return None
-    tiling = tiler.best()
+    search = CutSearch(step, context)
+    cut = search.best(uncut := search.estimate({}))
     # The pieces may copy and pack again what the whole would do once.
-    fits = tiler.estimate({}).excess <= 1
-    if not tiling.parts or (fits and is_short(*whole, threads, tiling.nanoseconds)):
-        return None
-    return tiling
+    run = choose_run(effort._replace(fits=uncut.excess <= 1), threads, cut.nanoseconds)
+    return cut if cut.parts and run is Run.TILED else None
 
 
-def schedule(
-    steps: Sequence[Step],
-    sizes: Sizes,
-    compute: DType,
-    dtypes: Mapping[int, DType],
-    threads: int | None,
-) -> list[Stage]:
-    """With `threads` of None every step stays whole."""
+def schedule(steps: Sequence[PairStep], context: Context) -> list[Stage]:
+    if not context.target.tiled:
+        return [JoinedSteps(steps, context)]
     stages: list[Stage] = []
-    joined: list[Step] = []
+    joined: list[PairStep] = []
 
     def close() -> None:
         if joined:
-            threaded = is_worth_threads(_threads_share(joined, sizes, compute), threads or 1)
-            stages.append(JoinedSteps(lower(joined, sizes, compute, dtypes), sizes, threaded))
+            check_cancelled()
+            stages.append(JoinedSteps(joined, context))
             joined.clear()
 
     for step in steps:
-        if threads and (tiling := _tiling(Tiler(step, sizes, compute, dtypes, threads))):
+        if cut := _cut(step, context):
             close()
-            stages.append(TiledStep(step, tiling, sizes, compute, dtypes))
+            stages.append(TiledStep(step, cut, context))
             continue
         copied = {
             step.operands[factor.operand] for factor, move in step.choice.loads if move.copies
         }
-        if any(earlier.slot in copied for earlier in joined):
+        if len(joined) == tuning.JOINED_STEPS or any(each.slot in copied for each in joined):
             close()
         joined.append(step)
     close()

@@ -6,26 +6,26 @@ Each is several times slower at the other's job, and any reordering is at most o
 
 from typing import NamedTuple
 
-from tensorserve.kernels.arrays import DType, Shape
+from tensorserve.kernels.arrays import DType
 from tensorserve.kernels.contraction.labels import Sizes
 from tensorserve.kernels.runtime import costs
-
-_COPY_CALL = 6000
-"""Mostly that a copy cannot be part of a graph, so the steps around it run apart."""
-_MATRIX = 100
-"""Little without threads, but a session that has them wakes them for every matrix."""
-_ALIASED_STRIDE = 512
-"""Addresses this many bytes apart share a few cache sets, and evict each other."""
+from tensorserve.kernels.runtime.costs import contraction as tuning
 
 
 class Move(NamedTuple):
     staged: str
-    """The order in which the tensor enters or leaves the graph. NumPy copies it to or from this."""
+    """The order in which the tensor enters or leaves the graph."""
+    used: str
+    """The product's order. Where the two differ, the graph transposes."""
     copies: bool = False
-    swap: tuple[str, str, str] | None = None
-    """Groups such that the staged order is outer, first, second, and the product's is outer,
-    second, first."""
+    """Whether NumPy copies the tensor to or from the staged order."""
+    matrices: int = 0
+    """How many the graph transposes, where that is all it does."""
     nanoseconds: float = 0.0
+
+    @property
+    def temporaries(self) -> int:
+        return self.copies + (self.staged != self.used)
 
 
 def _last_run(labels: str, other: str) -> str:
@@ -36,46 +36,54 @@ def _last_run(labels: str, other: str) -> str:
     return labels[start:]
 
 
+def _is_aliased(lines: int, stride: int, dtype: DType) -> bool:
+    return lines > tuning.ALIASED_LINES and stride * dtype.itemsize % tuning.ALIASED_STRIDE == 0
+
+
 def _copy_time(source: str, target: str, sizes: Sizes, dtype: DType) -> float:
     if source == target:
         return 0.0
     run = sizes[_last_run(target, source)]
-    each = costs.pass_time(dtype) / 2 + costs.COPY_LOOP / run
+    each = costs.pass_time(dtype) * tuning.COPY_PASS_SHARE + costs.COPY_LOOP / run
     if stride := sizes[source.partition(target[-1])[2]] * (source[-1] != target[-1]):
-        aliased = run > 16 and stride * dtype.itemsize % _ALIASED_STRIDE == 0
-        each += 1.8 if aliased else 0.3 + 0.3 * (run > 1024)
-    return _COPY_CALL + sizes[source] * each
+        if _is_aliased(run, stride, dtype):
+            each += tuning.ALIASED_COPY
+        else:
+            long = run > tuning.LONG_STRIDED_RUN
+            each += tuning.LONG_STRIDED_COPY if long else tuning.STRIDED_COPY
+    return tuning.COPY_CALL + sizes[source] * each
 
 
-def _swap_time(shape: Shape, dtype: DType) -> float:
-    outer, first, second = shape
-    short, long = sorted((first, second))
-    aliased = short > 16 and long * dtype.itemsize % _ALIASED_STRIDE == 0
-    # Only elements of up to four bytes have a blocked vector kernel.
-    each = (
-        (0.25 if short >= 4 else 0.4, 0.55)
-        if dtype.itemsize <= 4
-        else (0.5 if short <= 32 else 0.9, 3.5)
-    )
-    return 2 * costs.NODE + outer * (_MATRIX + first * second * each[aliased])
+def _swap_time(matrices: int, rows: int, columns: int, dtype: DType) -> float:
+    short, long = sorted((rows, columns))
+    wide = dtype.itemsize > 4
+    if _is_aliased(short, long, dtype):
+        each = tuning.ALIASED_WIDE_SWAP if wide else tuning.ALIASED_SWAP
+    elif wide:
+        each = tuning.THIN_WIDE_SWAP if short <= tuning.THIN_WIDE_SIDE else tuning.WIDE_SWAP
+    else:
+        each = tuning.THIN_SWAP if short < tuning.SWAP_BLOCK else tuning.SWAP
+    return 2 * costs.NODE + matrices * (tuning.SWAP_MATRIX + rows * columns * each)
 
 
 def cheapest_move(stored: str, used: str, sizes: Sizes, dtype: DType, storing: bool) -> Move:
     """With `storing`, the tensor goes from the product's order to the stored one."""
     if stored == used:
-        return Move(used)
+        return Move(used, used)
 
     def copy_time(staged: str) -> float:
         return _copy_time(*((staged, stored) if storing else (stored, staged)), sizes, dtype)
 
-    copy = Move(used, True, None, copy_time(used))
+    copy = Move(used, used, True, 0, copy_time(used))
     if stored[-1] == used[-1]:
         return copy
-    outer, second, first = used.partition(_last_run(stored, used))
-    swap = outer, first, second
-    time = copy_time("".join(swap)) + _swap_time(sizes.shape(swap), dtype)
-    return (
-        Move("".join(swap), "".join(swap) != stored, swap, time)
-        if time < copy.nanoseconds
-        else copy
-    )
+    outer, columns, rows = used.partition(_last_run(stored, used))
+    staged = outer + rows + columns
+    time = copy_time(staged) + _swap_time(sizes[outer], sizes[rows], sizes[columns], dtype)
+    swap = Move(staged, used, staged != stored, sizes[outer], time)
+    return swap if time < copy.nanoseconds else copy
+
+
+def move_in_graph(stored: str, used: str, sizes: Sizes, dtype: DType) -> Move:
+    """For a device with memory of its own, which NumPy cannot reach."""
+    return Move(stored, used, nanoseconds=(stored != used) * sizes[used] * costs.pass_time(dtype))

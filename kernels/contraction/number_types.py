@@ -6,9 +6,32 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorserve.kernels.arrays import FLOAT32, FLOAT64, Array, DType
+from tensorserve.kernels.errors import InvalidTypeError
 from tensorserve.kernels.runtime import Graph, Value, costs
+from tensorserve.kernels.runtime.costs import contraction as tuning
 
 _INT64 = np.dtype(np.int64)
+_NUMBER_TYPES = "?bBhHiIlLqQefdFD"
+
+
+def check_number_type(dtype: DType, what: str, field: str) -> None:
+    if dtype.char not in _NUMBER_TYPES:
+        raise InvalidTypeError(
+            f"{what} has dtype {dtype}; einsum takes bool, integers, floats up to float64 "
+            "and complex numbers up to complex128",
+            field,
+        )
+
+
+def promoted(dtypes: Sequence[DType]) -> DType:
+    """The type of the result."""
+    for number, dtype in enumerate(dtypes):
+        check_number_type(dtype, f"operand {number}", "operands")
+    return np.result_type(*dict.fromkeys(dtypes))
+
+
+def real_dtype(dtype: DType) -> DType:
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
 def compute_dtype(result: DType) -> DType:
@@ -19,7 +42,7 @@ def compute_dtype(result: DType) -> DType:
     """
     if result.kind in "iu":
         return _INT64 if result.itemsize == 8 else np.dtype(np.int32)
-    return result if result.itemsize == 8 else FLOAT32
+    return FLOAT64 if real_dtype(result) == FLOAT64 else FLOAT32
 
 
 def floats_may_pay(compute: DType, work: int, elements: int) -> bool:
@@ -27,7 +50,7 @@ def floats_may_pay(compute: DType, work: int, elements: int) -> bool:
     if compute.kind == "f":
         return False
     saved = work / 2 * (costs.multiply_add_time(compute) - costs.multiply_add_time(FLOAT64))
-    return saved > 1.5 * elements + 12 * costs.NODE
+    return saved > tuning.SCAN_AND_CAST * elements + tuning.SCAN_NODES * costs.NODE
 
 
 def exact_float(operands: Sequence[Array], terms_in_a_sum: int) -> DType | None:
@@ -37,9 +60,8 @@ def exact_float(operands: Sequence[Array], terms_in_a_sum: int) -> DType | None:
     return FLOAT32 if bound <= 2**24 else FLOAT64 if bound <= 2**53 else None
 
 
-def narrow(graph: Graph, x: Value, compute: DType, result: DType) -> Value:
-    if compute.kind == "f" and result.kind in "iu":
+def narrow(graph: Graph, x: Value, result: DType) -> Value:
+    if x.dtype.kind == "f" and result.kind in "iu":
         # An integer wraps into a narrower one, while a float would not.
-        whole = np.dtype(np.int32) if compute == FLOAT32 else _INT64
-        x, compute = graph.cast(x, compute, whole), whole
-    return graph.cast(x, compute, result)
+        x = graph.cast(x, np.dtype(np.int32) if x.dtype == FLOAT32 else _INT64)
+    return graph.cast(x, result)

@@ -1,29 +1,23 @@
-"""The order in which an equation's operands are contracted, and each step's layout."""
+"""The steps that contract a network, each with its arrangement."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from opt_einsum import paths
-
 from tensorserve.kernels.arrays import DType
+from tensorserve.kernels.cancellation import check_cancelled
+from tensorserve.kernels.contraction.arrangements import Choice, Pair
 from tensorserve.kernels.contraction.labels import Sizes, among, runs_among, without
-from tensorserve.kernels.contraction.layout import Choice, Pair
-from tensorserve.kernels.sums import LONG_SUM
-
-_EXHAUSTIVE_OPERANDS = 4
-_SEARCH_OPERANDS = 8
-_SEARCH_WORK = 2e7
-"""Below this a better order saves less time than finding it takes."""
-_DRAFTS = 3
-"""A step's cheapest layout may leave its result in an order that costs later steps more."""
-_DRAFT_NANOSECONDS = 15_000
-"""What the steps so far must take for it to be worth keeping more than one draft."""
+from tensorserve.kernels.contraction.order import Network
+from tensorserve.kernels.runtime import Target
+from tensorserve.kernels.runtime.costs import contraction as tuning
 
 ONES = -1
 """In place of an operand: a tensor of ones, which makes a sum one more contraction."""
 
 
-class Step(NamedTuple):
+class PairStep(NamedTuple):
+    """The contraction of two tensors into one."""
+
     operands: tuple[int, int]
     """Slots: the inputs are numbered from 0, and each step's result takes the next number."""
     slot: int
@@ -33,27 +27,31 @@ class Step(NamedTuple):
     work: int
     """Floating-point operations."""
 
+    @property
+    def summed(self) -> str:
+        return without(self.terms[0], self.result)
+
+
+class Context(NamedTuple):
+    """What all steps of a contraction share."""
+
+    sizes: Sizes
+    compute: DType
+    dtypes: Mapping[int, DType]
+    """In which the tensors are stored, by slot."""
+    target: Target
+
+    def with_lengths(self, lengths: Mapping[str, int]) -> "Context":
+        return Context(self.sizes.replace(lengths), self.compute, self.dtypes, self.target)
+
 
 class _Draft(NamedTuple):
     """The start of a plan."""
 
     live: tuple[tuple[int, str], ...]
     """The slot and term of each tensor still to be used."""
-    steps: tuple[Step, ...] = ()
+    steps: tuple[PairStep, ...] = ()
     nanoseconds: float = 0
-
-
-def _order(terms: Sequence[str], output: str, sizes: Sizes) -> list[tuple[int, ...]]:
-    """opt_einsum's path, by a search whose time is bounded by the number of operands."""
-    if len(terms) <= 2:
-        return [(0, 1)] * (len(terms) - 1)
-    lengths = {label: sizes[label] for label in "".join(terms)}
-    problem = [frozenset(term) for term in terms], frozenset(output), lengths
-    if len(terms) <= _EXHAUSTIVE_OPERANDS:
-        return list(paths.optimal(*problem))
-    if len(terms) <= _SEARCH_OPERANDS and sizes["".join(lengths)] > _SEARCH_WORK:
-        return list(paths.dynamic_programming(*problem))
-    return list(paths.greedy(*problem))
 
 
 class _Planner(NamedTuple):
@@ -61,7 +59,9 @@ class _Planner(NamedTuple):
     output: str
     sizes: Sizes
     dtype: DType
-    tuned: bool
+    target: Target
+    searches: bool
+    """Whether to weigh several arrangements for each step."""
 
     def contract(self, draft: _Draft, first: int, second: int) -> Iterator[_Draft]:
         """Replace the tensors at two places of `live` by their contraction, at its end."""
@@ -71,14 +71,14 @@ class _Planner(NamedTuple):
         pair = self._pair((left_term, right_term), kept, bool(rest))
         drafts = self._extend(draft, rest, len(rest), (left, right), pair)
         yield from drafts
-        if not self.tuned:
+        if not self.searches:
             return
-        # Summing only some axes now, and the rest after, can save a copy or keep the sums short.
+        # Summing only some axes now, and the rest after, can save a copy.
         moves = drafts[0].steps[-1].choice.moving_nanoseconds
-        runs = runs_among(pair.large, pair.summed) if moves or pair.is_long_dot() else []
-        for run in map(self._short_end, runs):
+        for run in runs_among(pair.large, pair.summed) if moves else []:
             more = kept + without(pair.summed, run)
-            if run != pair.summed and 2 * self.sizes[more] <= self.sizes[pair.large]:
+            shrinks = tuning.PARTIAL_SUM_SHRINKAGE * self.sizes[more] <= self.sizes[pair.large]
+            if run != pair.summed and shrinks:
                 partial = self._pair(pair.terms, more, bool(rest))
                 begun = self._extend(draft, rest, len(rest), (left, right), partial)[0]
                 yield self.sum_own_labels(begun, len(rest))
@@ -89,18 +89,13 @@ class _Planner(NamedTuple):
         runs = runs_among(term, without(term, self._needed(_drop(draft.live, place))))
         if not runs:
             return draft
-        longest = self._short_end(max(runs, key=self.sizes.__getitem__))
+        longest = max(runs, key=self.sizes.__getitem__) if self.searches else "".join(runs)
         return self.sum_own_labels(self.sum(draft, place, longest), place)
 
     def sum(self, draft: _Draft, place: int, labels: str) -> _Draft:
         (slot, term), rest = draft.live[place], _drop(draft.live, place)
         pair = self._pair((term, labels), without(term, labels), bool(rest), bool(labels))
         return self._extend(draft, rest, place, (slot, ONES), pair)[0]
-
-    def _short_end(self, run: str) -> str:
-        while len(run) > 1 and self.sizes[run] > LONG_SUM:
-            run = run[1:]
-        return run
 
     def _needed(self, others: Iterable[tuple[int, str]]) -> str:
         return self.output + "".join([term for _, term in others])
@@ -109,7 +104,8 @@ class _Planner(NamedTuple):
         self, terms: tuple[str, str], kept: str, others_left: bool, only_sums: bool = False
     ) -> Pair:
         last = not others_left and len(kept) == len(self.output)
-        return Pair(terms, self.output if last else kept, last, self.sizes, self.dtype, only_sums)
+        kept = self.output if last else kept
+        return Pair(terms, kept, last, self.sizes, self.dtype, self.target, only_sums)
 
     def _extend(
         self,
@@ -119,14 +115,14 @@ class _Planner(NamedTuple):
         operands: tuple[int, int],
         pair: Pair,
     ) -> list[_Draft]:
-        """One draft for each of the pair's good layouts, the cheapest first."""
+        """One draft for each of the pair's good arrangements, the cheapest first."""
         slot = self.inputs + len(draft.steps)
         products = self.sizes[pair.kept + pair.summed]
         work = products * (2 if pair.summed and not pair.only_sums else 1)
         drafts = []
-        for choice in pair.cheapest()[:_DRAFTS] if self.tuned else [pair.plain()]:
-            result = pair.kept if pair.ordered else "".join(choice.layout.product)
-            steps = *draft.steps, Step(operands, slot, pair.terms, result, choice, work)
+        for choice in pair.cheapest()[: tuning.DRAFTS] if self.searches else [pair.direct()]:
+            result = pair.kept if pair.ordered else "".join(choice.arrangement.product)
+            steps = *draft.steps, PairStep(operands, slot, pair.terms, result, choice, work)
             live = *rest[:place], (slot, result), *rest[place:]
             drafts.append(_Draft(live, steps, draft.nanoseconds + choice.nanoseconds))
         return drafts
@@ -142,24 +138,26 @@ def _promising(drafts: Iterable[_Draft], most: int) -> list[_Draft]:
     for draft in sorted(drafts, key=lambda draft: draft.nanoseconds):
         cheapest.setdefault(tuple([term for _, term in draft.live]), draft)
     kept = list(cheapest.values())
-    return kept[: most if kept[0].nanoseconds > _DRAFT_NANOSECONDS else 1]
+    return kept[: most if kept[0].nanoseconds > tuning.DRAFT_NANOSECONDS else 1]
 
 
-def plan_steps(
-    terms: Sequence[str], output: str, sizes: Sizes, dtype: DType, tuned: bool
-) -> tuple[Step, ...]:
-    """Plan terms that have no repeated label and no axis of size 1."""
-    planner = _Planner(len(terms), output, sizes, dtype, tuned)
+def plan_steps(network: Network, dtype: DType, target: Target) -> tuple[PairStep, ...]:
+    terms = network.terms
+    axes = sum(map(len, terms)) + sum([join.axes for join in network.joins])
+    searches = target.tiled and axes <= tuning.SEARCHED_AXES
+    planner = _Planner(len(terms), network.output, network.sizes, dtype, target, searches)
     start = _Draft(tuple(enumerate(terms)))
     for place in range(len(terms)):
         start = planner.sum_own_labels(start, place)
-    drafts, most = [start], _DRAFTS if len(terms) <= _SEARCH_OPERANDS else 1
-    for group in _order([term for _, term in start.live], output, sizes):
-        *others, second = sorted(group)
-        for first in reversed(others):
-            drafts = _promising(
-                (each for draft in drafts for each in planner.contract(draft, first, second)), most
-            )
-            second = -1
+    drafts, most = [start], tuning.DRAFTS if len(terms) <= tuning.SEARCH_OPERANDS else 1
+    numbers = list(range(len(terms)))
+    for number, join in enumerate(network.joins, len(terms)):
+        check_cancelled()
+        first, second = sorted((numbers.index(join.first), numbers.index(join.second)))
+        drafts = _promising(
+            (each for draft in drafts for each in planner.contract(draft, first, second)), most
+        )
+        del numbers[second], numbers[first]
+        numbers.append(number)
     # Where only axes of size 1 were summed, the result must still be a new array.
     return drafts[0].steps or planner.sum(start, 0, "").steps

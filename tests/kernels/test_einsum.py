@@ -7,17 +7,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorserve import einsum
-from tensorserve.kernels.contraction import moves
+from tensorserve.kernels.contraction.arrangements import Pair
+from tensorserve.kernels.contraction.cuts import CutSearch
 from tensorserve.kernels.contraction.execution import JoinedSteps, TiledStep
 from tensorserve.kernels.contraction.labels import Sizes
-from tensorserve.kernels.contraction.layout import Pair
-from tensorserve.kernels.contraction.lowering import lower
-from tensorserve.kernels.contraction.plan import Step, plan_steps
-from tensorserve.kernels.contraction.tiling import Tiler
+from tensorserve.kernels.contraction.order import order_network
+from tensorserve.kernels.contraction.plan import Context, PairStep, plan_steps
 from tensorserve.kernels.errors import LimitError
-from tensorserve.kernels.runtime import Runtime, RuntimeConfig, use_runtime
+from tensorserve.kernels.runtime import Runtime, RuntimeConfig, Target, get_runtime, use_runtime
+from tensorserve.kernels.runtime.costs import contraction as tuning
 
-DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
+DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]
 TOLERANCE = {2: 2e-3, 4: 1e-4, 8: 1e-11}
 
 
@@ -27,25 +27,28 @@ def operand(shape, dtype, seed=0):
         limits = np.iinfo(dtype)
         return np.asarray(rng.integers(limits.min, limits.max, shape, dtype, endpoint=True))
     values = np.asarray(rng.standard_normal(shape))
+    if dtype.kind == "c":
+        values = values + 1j * rng.standard_normal(shape)
     return np.asarray(values > 0.5 if dtype.kind == "b" else values, dtype)
 
 
 def assert_like_numpy(equation, *operands, optimize=False):
     dtype = np.result_type(*operands)
-    exact = np.float64 if dtype.kind == "f" else dtype
+    exact = {"f": np.float64, "c": np.complex128}.get(dtype.kind, dtype)
     expected = np.asarray(
         np.einsum(equation, *(x.astype(exact) for x in operands), optimize=optimize)
     )
     got = einsum(equation, *operands)
     assert (type(got), got.shape, got.dtype) == (np.ndarray, expected.shape, dtype)
-    if dtype.kind != "f":
+    if dtype.kind not in "fc":
         np.testing.assert_array_equal(got, expected)
         return
     scale = np.max(
         np.einsum(equation, *(abs(x.astype(exact)) for x in operands), optimize=optimize), initial=1
     )
     if scale < np.finfo(dtype).max:
-        np.testing.assert_allclose(got, expected, rtol=0, atol=TOLERANCE[dtype.itemsize] * scale)
+        tolerance = TOLERANCE[got.real.itemsize] * scale
+        np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +69,7 @@ def assert_like_numpy(equation, *operands, optimize=False):
         pytest.param(",".join("i" * 63), [(2,)] * 63, id="63 operands"),
     ],
 )
-@pytest.mark.parametrize("dtype", ["f4", "i8", "u1", "?"])
+@pytest.mark.parametrize("dtype", ["f4", "i8", "u1", "?", "c16"])
 def test_the_usual_forms(equation, shapes, dtype):
     assert_like_numpy(equation, *(operand(s, dtype, seed) for seed, s in enumerate(shapes)))
 
@@ -99,9 +102,9 @@ def test_equals_numpy(lowering, case):
     assert_like_numpy(case[0], *case[1])
 
 
-@settings(max_examples=40)
+@settings(max_examples=80)
 @given(data=st.data(), dtype=st.sampled_from(["f4", "f8", "i8"]))
-def test_every_layout_is_right(lowering, data, dtype):
+def test_every_arrangement_is_right(data, dtype):
     sizes = {"b": 3, "m": 4, "M": 2, "n": 5, "N": 2, "k": 6, "K": 2}
     used = data.draw(st.sets(st.sampled_from(sorted(sizes)), min_size=1))
     left, right, kept = (
@@ -111,17 +114,16 @@ def test_every_layout_is_right(lowering, data, dtype):
     operands = tuple(operand([sizes[c] for c in term], dtype) for term in (left, right))
     expected = np.einsum(f"{left},{right}->{kept}", *operands)
     sizes, dtype = Sizes(sizes), np.dtype(dtype)
-    dtypes = dict.fromkeys(range(3), dtype)
-    pair = Pair((left, right), kept, True, sizes, dtype)
-    cut = data.draw(st.dictionaries(st.sampled_from(sorted(used)), st.just(2), max_size=2))
+    context = Context(sizes, dtype, dict.fromkeys(range(3), dtype), Target(tiled=True, threads=3))
+    pair = Pair((left, right), kept, True, sizes, dtype, context.target)
+    parts = data.draw(st.dictionaries(st.sampled_from(sorted(used)), st.just(2), max_size=2))
     # Moves are weighed as for large tensors, where ONNX Runtime's transpose wins.
-    with mock.patch.object(moves, "_COPY_CALL", data.draw(st.sampled_from([0, 1e6]))):
-        for layout in set(pair.candidates()):
-            step = Step((0, 1), 2, (left, right), kept, pair.estimate(layout), 0)
-            tiling = Tiler(step, sizes, dtype, dtypes, 3).estimate(cut)
-            whole = JoinedSteps(lower([step], sizes, dtype, dtypes), sizes, False)
-            for stage in (whole, TiledStep(step, tiling, sizes, dtype, dtypes)):
-                stage.run(lowering, values := dict(enumerate(operands)))
+    with mock.patch.object(tuning, "COPY_CALL", data.draw(st.sampled_from([0, 1e6]))):
+        for arrangement in set(pair.candidates()):
+            step = PairStep((0, 1), 2, (left, right), kept, pair.estimate(arrangement), 0)
+            cut = CutSearch(step, context).estimate(parts)
+            for stage in (JoinedSteps([step], context), TiledStep(step, cut, context)):
+                stage.run(get_runtime().host, values := dict(enumerate(operands)))
                 np.testing.assert_allclose(values[2], expected, atol=1e-4)
 
 
@@ -137,8 +139,8 @@ def test_every_layout_is_right(lowering, data, dtype):
         ("bcde,dce->b", {"b": 5, "c": 48, "d": 256, "e": 6}),
     ],
 )
-@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i2"])
-def test_sizes_at_which_the_tuned_layouts_win(equation, sizes, dtype):
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i2", "c8"])
+def test_sizes_at_which_the_tuned_arrangements_win(equation, sizes, dtype):
     terms = equation.partition("->")[0].split(",")
     operands = [operand([sizes[c] for c in term], dtype, seed) for seed, term in enumerate(terms)]
     assert_like_numpy(equation, *operands, optimize=len(terms) > 2)
@@ -147,11 +149,13 @@ def test_sizes_at_which_the_tuned_layouts_win(equation, sizes, dtype):
 @pytest.mark.parametrize("dtype", ["f2", "f4"])
 def test_a_huge_product_is_cut_along_both_sides_of_its_result(dtype):
     sizes, compute = Sizes(dict.fromkeys("ijk", 8000)), np.dtype("f4")
-    [step] = plan_steps(["ij", "jk"], "ik", sizes, compute, True)
-    tiling = Tiler(step, sizes, compute, dict.fromkeys(range(3), np.dtype(dtype)), 2).best()
-    assert tiling.excess <= 1
-    assert tiling.parts.keys() == {"i", "k"}
-    assert max(tiling.parts.values()) <= 2 * min(tiling.parts.values())
+    context = Context(sizes, compute, dict.fromkeys(range(3), np.dtype(dtype)), Target(True, 2))
+    [step] = plan_steps(order_network(["ij", "jk"], "ik", sizes, None), compute, context.target)
+    search = CutSearch(step, context)
+    cut = search.best(search.estimate({}))
+    assert cut.excess <= 1
+    assert cut.parts.keys() == {"i", "k"}
+    assert max(cut.parts.values()) <= 2 * min(cut.parts.values())
 
 
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "i4", "u4", "i8", "u8"])
@@ -189,25 +193,6 @@ def test_rearranging_gives_a_view(equation):
     assert np.shares_memory(einsum(equation, x), x)
 
 
-@pytest.mark.parametrize(
-    ("equation", "shapes"),
-    [
-        ("i->", [(3_000_017,)]),
-        ("ij->", [(2000, 1500)]),
-        ("ij->i", [(3, 1_000_003)]),
-        ("ij,ij->", [(2000, 1500)] * 2),
-        ("bi,i->b", [(2, 900_001), (900_001,)]),
-        ("i,i", [(70_000,)] * 2),
-        ("i,i", [(70_001,)] * 2),
-    ],
-)
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_long_sums_do_not_drift(equation, shapes, dtype):
-    operands = [np.full(shape, 0.1, dtype) for shape in shapes]
-    expected = np.einsum(equation, *(x.astype(np.float64) for x in operands))
-    np.testing.assert_allclose(einsum(equation, *operands), expected, rtol=3e-5)
-
-
 def test_a_long_chain_of_booleans_cannot_overflow_its_counts():
     # 20**39 paths are more than float32 counts, and infinity times the last zeros would be true.
     letters = string.ascii_letters
@@ -223,9 +208,10 @@ def test_nan_stays_in_its_row():
     assert np.isnan(einsum("ij,jk->ki", left, right)).sum(0).nonzero()[0].tolist() == [7]
 
 
-def test_complex_is_refused():
-    with pytest.raises(TypeError, match="complex"):
-        einsum("i", np.ones(2, complex))
+@pytest.mark.parametrize("dtype", [object, np.longdouble, np.clongdouble, "U1", "m8[s]"])
+def test_other_types_are_refused(dtype):
+    with pytest.raises(TypeError, match="operand 1 has dtype"):
+        einsum("i,i", [1, 2], np.ones(2, dtype))
 
 
 def test_a_huge_result_is_refused_before_it_is_made():

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from tensorserve.kernels.arrays import DType
 from tensorserve.kernels.contraction.labels import GAP, Sizes, among, without
-from tensorserve.kernels.contraction.moves import Move, cheapest_move
-from tensorserve.kernels.runtime import costs
-from tensorserve.kernels.sums import LONG_SUM
+from tensorserve.kernels.contraction.moves import Move, cheapest_move, move_in_graph
+from tensorserve.kernels.runtime import Target, costs
+from tensorserve.kernels.runtime.costs import contraction as tuning
+from tensorserve.kernels.sums import BLOCK, DOT_SUM, RUNNING_SUM, product_blocks, sum_is_padded
 
 
 class Factor(NamedTuple):
@@ -26,7 +27,7 @@ class Factor(NamedTuple):
     """Whether this short row is first repeated along the last group but one."""
 
 
-class Layout(NamedTuple):
+class Arrangement(NamedTuple):
     is_matmul: bool
     """Otherwise a broadcast product, followed by a sum if one group is not in `product`."""
     left: Factor
@@ -34,22 +35,35 @@ class Layout(NamedTuple):
     product: tuple[str, ...]
     """The groups of the result, in the order in which they come out."""
 
+    @property
+    def transposed(self) -> tuple[bool, bool]:
+        return self.left.transposed, self.right.transposed
+
 
 class Choice(NamedTuple):
-    layout: Layout
-    moves: tuple[Move, Move, Move]
-    """Of the left factor, the right factor and the product."""
+    """An arrangement, with the moves that it needs and what it all takes."""
+
+    arrangement: Arrangement
+    left_move: Move
+    right_move: Move
+    product_move: Move
     arithmetic_nanoseconds: float
     moving_nanoseconds: float
+    copied_for_blocks: int
+    """The elements that are padded or reordered so that a long sum does not drift."""
 
     @property
     def nanoseconds(self) -> float:
         return self.arithmetic_nanoseconds + self.moving_nanoseconds
 
     @property
+    def moves(self) -> tuple[Move, Move, Move]:
+        return self.left_move, self.right_move, self.product_move
+
+    @property
     def loads(self) -> tuple[tuple[Factor, Move], tuple[Factor, Move]]:
         """Each factor with the move that brings it in."""
-        return (self.layout.left, self.moves[0]), (self.layout.right, self.moves[1])
+        return (self.arrangement.left, self.left_move), (self.arrangement.right, self.right_move)
 
 
 class Pair:
@@ -62,10 +76,12 @@ class Pair:
         ordered: bool,
         sizes: Sizes,
         dtype: DType,
+        target: Target,
         only_sums: bool = False,
         cut: str = "",
     ) -> None:
-        self.terms, self.kept, self.sizes, self.dtype = terms, kept, sizes, dtype
+        self.terms, self.kept, self.sizes = terms, kept, sizes
+        self.target, self.dtype = target, dtype
         self.ordered = ordered
         """Whether the result must be stored in the order of `kept`."""
         self.only_sums = only_sums
@@ -76,22 +92,26 @@ class Pair:
         self.large, self.small = terms[larger], terms[1 - larger]
         self.summed = without(self.large, kept)
         self._as_stored = among(self.large + without(self.small, self.large), kept)
+        self._is_long = sizes[self.summed] > RUNNING_SUM
+        # A plain sum in blocks needs ones for one block only.
+        self._is_product = not (only_sums and sizes[self.summed] > DOT_SUM and dtype.kind == "f")
         self._moves: dict[tuple[str, str, bool], Move] = {}
 
     def cheapest(self) -> list[Choice]:
-        """The best layout found for each order of the result, the cheapest first."""
-        if self.is_long_dot():
-            return [self.estimate(self._broadcast(self._as_stored + self.summed))]
-        good_enough = 1.3 * self._least_time()
+        """The best arrangement found for each order of the result, the cheapest first."""
+        good_enough = tuning.GOOD_ENOUGH * self._least_time()
         # A result that later steps use is wanted in more than one order.
-        wanted = 1 if self.ordered or good_enough < 4 * costs.NODE else 2
+        wanted = 1 if self.ordered or good_enough < tuning.TRIVIAL_NODES * costs.NODE else 2
         best: dict[str, Choice] = {}
         seen, good = set(), set()
-        for layout in self.candidates():
-            if layout in seen:
+        for arrangement in self.candidates():
+            if arrangement in seen:
                 continue
-            seen.add(layout)
-            choice, order = self.estimate(layout), "" if self.ordered else "".join(layout.product)
+            seen.add(arrangement)
+            choice, order = (
+                self.estimate(arrangement),
+                "" if self.ordered else "".join(arrangement.product),
+            )
             if order not in best or choice.nanoseconds < best[order].nanoseconds:
                 best[order] = choice
             if choice.nanoseconds <= good_enough and not choice.moving_nanoseconds:
@@ -100,71 +120,102 @@ class Pair:
                     break
         return sorted(best.values(), key=lambda choice: choice.nanoseconds)
 
-    def plain(self) -> Choice:
-        """One batched matrix product, whatever it takes to transpose."""
-        if not self.summed:
-            return self.estimate(self._broadcast(self.kept))
-        return self.estimate(self._absorbing(self._grouped(0, self.kept, self.summed)))
+    def direct(self) -> Choice:
+        """With no search: one batched matrix product or broadcast, whatever it must transpose."""
+        order = self.kept if self.ordered else self._as_stored
+        if self.summed:
+            return self.estimate(self._absorbing(self._grouped(0, order, self.summed)))
+        if len(self._runs(order)) > self.target.max_rank:
+            order = "".join(sorted(order, key=self._role))
+        return self.estimate(self._broadcast(order))
 
-    def candidates(self) -> Iterator[Layout]:
+    def candidates(self) -> Iterator[Arrangement]:
         sizes = self.sizes
-        if self.summed or sizes[self.large] * 4 <= sizes[self.kept]:
-            for layout in self._matrix_products():
-                left, right = (absorbing := self._absorbing(layout))[1:3]
-                yield absorbing
-                if left.transposed:
-                    yield layout._replace(right=right)
-                if right.transposed:
-                    yield layout._replace(left=left)
-        for layout in map(self._broadcast, self._broadcast_orders()):
-            yield layout
-            if layout.left.groups[1:] and layout.left.groups[-1] == self.small != self.large:
+        grows = sizes[self.large] * tuning.OUTER_PRODUCT_GROWTH <= sizes[self.kept]
+        if self._is_product and (self.summed or grows):
+            for arrangement in self._matrix_products():
+                yield (absorbing := self._absorbing(arrangement))
+                if absorbing.left.transposed:
+                    yield arrangement._replace(right=absorbing.right)
+                if absorbing.right.transposed:
+                    yield arrangement._replace(left=absorbing.left)
+        for arrangement in map(self._broadcast, self._broadcast_orders()):
+            yield arrangement
+            if (
+                arrangement.left.groups[1:]
+                and arrangement.left.groups[-1] == self.small != self.large
+            ):
                 side = "right" if self.small == self.terms[1] else "left"
-                yield layout._replace(**{side: getattr(layout, side)._replace(repeated=True)})
+                yield arrangement._replace(
+                    **{side: getattr(arrangement, side)._replace(repeated=True)}
+                )
 
-    def estimate(self, layout: Layout) -> Choice:
-        natural = "".join(layout.product)
+    def estimate(self, arrangement: Arrangement) -> Choice:
+        natural = "".join(arrangement.product)
         left, right = (
             self._move(term, among("".join(factor.groups), term), storing=False)
-            for factor in (layout.left, layout.right)
+            for factor in (arrangement.left, arrangement.right)
             for term in [self.terms[factor.operand]]
         )
         product = self._move(self.kept if self.ordered else natural, natural, storing=True)
         moving = left.nanoseconds + right.nanoseconds + product.nanoseconds
-        return Choice(layout, (left, right, product), self._arithmetic_time(layout), moving)
+        arithmetic, copied = self._arithmetic_time(arrangement), 0
+        if self._is_long:
+            time, copied = self._blocks_cost(arrangement)
+            arithmetic += time
+            moving += copied * costs.pass_time(self.dtype)
+        return Choice(arrangement, left, right, product, arithmetic, moving, copied)
 
-    def is_long_dot(self) -> bool:
-        """Whether MatMul would use a vector kernel, which keeps only a few running sums."""
-        if self.dtype.kind != "f" or self.sizes[self.summed] <= LONG_SUM:
-            return False
-        both_have_own = without(self.large, self.small) and without(self.small, self.large)
-        return self.large[-1] in self.summed and not both_have_own
+    def _blocks_cost(self, arrangement: Arrangement) -> tuple[float, int]:
+        """The time that summing in blocks adds, and the elements that it copies."""
+        sizes, dtype, length = self.sizes, self.dtype, self.sizes[self.summed]
+        if not arrangement.is_matmul:
+            inner = sizes["".join(arrangement.left.groups).partition(self.summed)[2]]
+            copied = sum_is_padded(length, inner, dtype) * sizes[self.kept] * length
+            return tuning.BLOCK_NODES * costs.NODE, copied
+        rows, columns = sizes.shape(arrangement.product[-2:])
+        blocks = product_blocks(
+            rows, length, columns, dtype, arrangement.transposed, self.target.tiled
+        )
+        if not blocks:
+            return 0.0, 0
+        elements = (
+            sizes[self.terms[arrangement.left.operand]],
+            sizes[self.terms[arrangement.right.operand]],
+        )
+        copied = blocks.copies[0] * elements[0] + blocks.copies[1] * elements[1]
+        return tuning.BLOCK_NODES * costs.NODE, copied
 
     def _least_time(self) -> float:
         sizes = self.sizes
         products = sizes[self.kept] * sizes[self.summed] * costs.multiply_add_time(self.dtype)
         elements = sizes[self.large] + sizes[self.small] + sizes[self.kept]
-        return costs.NODE + products + elements * costs.pass_time(self.dtype) / 3
+        touching = elements * costs.pass_time(self.dtype) * tuning.LEAST_PASS_SHARE
+        return costs.NODE + products + touching
 
-    def _arithmetic_time(self, layout: Layout) -> float:
+    def _arithmetic_time(self, arrangement: Arrangement) -> float:
         sizes, dtype = self.sizes, self.dtype
         length, outputs = sizes[self.summed], sizes[self.kept]
-        if layout.is_matmul:
-            rows, columns = sizes.shape(layout.product[-2:])
-            flags = layout.left.transposed, layout.right.transposed
-            batch = outputs // (rows * columns)
+        if arrangement.is_matmul:
+            rows, columns = sizes.shape(arrangement.product[-2:])
+            batch, flags = outputs // (rows * columns), arrangement.transposed
             return costs.NODE + costs.matmul_time(batch, rows, length, columns, dtype, flags)
-        order = "".join(layout.left.groups)
-        repeated = layout.left.repeated or layout.right.repeated
+        order = "".join(arrangement.left.groups)
+        repeated = arrangement.left.repeated or arrangement.right.repeated
         span = sizes["".join(self._runs(order)[-1 - repeated :])]
-        each = costs.pass_time(dtype) * (1 + repeated / 2) + costs.INNER_LOOP / span
+        passes = 1 + repeated * tuning.REPEAT_PASS_SHARE
+        each = costs.pass_time(dtype) * passes + costs.INNER_LOOP / span
         time = 0.0 if self.only_sums else costs.NODE * (1 + repeated) + outputs * length * each
         if self.summed:
             outer, _, inner = sizes.shape(order.partition(self.summed))
+            if self._is_long and dtype.kind == "f":
+                outer, length = outer * length // BLOCK, BLOCK
             time += 2 * costs.NODE + costs.sum_time(outer, length, inner, dtype)
         return time
 
     def _move(self, stored: str, used: str, storing: bool) -> Move:
+        if not self.target.tiled:
+            return move_in_graph(stored, used, self.sizes, self.dtype)
         if (key := (stored, used, storing)) not in self._moves:
             last_cut = max([stored.find(label) for label in self.cut], default=0)
             if last_cut > 0 and self.sizes[stored[:last_cut]] > 1:
@@ -194,13 +245,13 @@ class Pair:
             yield items[:at] + summed + items[at:] + shared
             yield summed + items + shared
 
-    def _broadcast(self, order: str) -> Layout:
+    def _broadcast(self, order: str) -> Arrangement:
         before, summed, after = order.partition(self.summed or "?")
         groups = (*self._runs(before), *filter(None, [summed]), *self._runs(after))
         product = tuple([group for group in groups if group != summed])
-        return Layout(False, Factor(0, groups), Factor(1, groups), product)
+        return Arrangement(False, Factor(0, groups), Factor(1, groups), product)
 
-    def _matrix_products(self) -> Iterator[Layout]:
+    def _matrix_products(self) -> Iterator[Arrangement]:
         large, small = self.large, self.small
         for summed in dict.fromkeys([self.summed, among(small, self.summed)]):
             for left in (0, 1):
@@ -214,30 +265,30 @@ class Pair:
         for left in (0, 1):
             yield self._in_order(left, order, self.summed)
 
-    def _grouped(self, left: int, order: str, summed: str) -> Layout:
+    def _grouped(self, left: int, order: str, summed: str) -> Arrangement:
         """The fewest and largest matrices."""
         rows, columns = without(order, self.terms[1 - left]), without(order, self.terms[left])
         return self._matmul(left, without(order, rows + columns), rows, summed, columns)
 
-    def _in_order(self, left: int, order: str, summed: str) -> Layout:
+    def _in_order(self, left: int, order: str, summed: str) -> Arrangement:
         """The largest matrices whose products come out in `order`."""
         rest = order.rstrip(without(order, self.terms[left]))
         batch = rest.rstrip(without(order, self.terms[1 - left]))
         return self._matmul(left, batch, rest[len(batch) :], summed, order[len(rest) :])
 
-    def _matmul(self, left: int, batch: str, rows: str, summed: str, columns: str) -> Layout:
+    def _matmul(self, left: int, batch: str, rows: str, summed: str, columns: str) -> Arrangement:
         stacks = self._runs(batch)
         factors = (
             Factor(left, (*stacks, rows, summed)),
             Factor(1 - left, (*stacks, summed, columns)),
         )
-        return Layout(True, *factors, (*stacks, rows, columns))
+        return Arrangement(True, *factors, (*stacks, rows, columns))
 
-    def _absorbing(self, layout: Layout) -> Layout:
+    def _absorbing(self, arrangement: Arrangement) -> Arrangement:
         """Read a matrix as transposed where that keeps its innermost axis in place."""
-        if self.dtype.kind != "f":
+        if self.dtype.kind != "f" or not self.target.fused_matmul:
             # ONNX Runtime can do so for floats only.
-            return layout
+            return arrangement
 
         def absorb(factor: Factor, is_vector: bool) -> Factor:
             *stacks, first, second = factor.groups
@@ -245,6 +296,8 @@ class Pair:
                 return factor
             return Factor(factor.operand, (*stacks, second, first), True)
 
-        rows, columns = layout.product[-2:]
-        left = absorb(layout.left, not layout.left.groups[-1])
-        return layout._replace(left=left, right=absorb(layout.right, bool(rows and not columns)))
+        rows, columns = arrangement.product[-2:]
+        left = absorb(arrangement.left, not arrangement.left.groups[-1])
+        return arrangement._replace(
+            left=left, right=absorb(arrangement.right, bool(rows and not columns))
+        )
