@@ -1,5 +1,6 @@
 """Reading a user's graph, and the little that is changed in it."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ def outline(model: ModelProto) -> ModelProto:
     for graph in (model.graph, *(each for node in nodes(model.graph) for each in subgraphs(node))):
         held = (each.t for node in graph.node for each in node.attribute if each.HasField("t"))
         for tensor in (*graph.initializer, *held):
-            if tensor.ByteSize() > 64 * SMALL_TENSOR:
+            if math.prod(tensor.dims) > SMALL_TENSOR:
                 bare = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
                 tensor.CopyFrom(bare)
                 tensor.data_location = TensorProto.EXTERNAL

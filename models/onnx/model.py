@@ -101,7 +101,9 @@ class OnnxModel:
         for name in () if signature.ragged else signature.required:
             if (inner := signature.inputs[name].inner) is not None:
                 specs[name] = replace(specs[name], shape=inner)
-        rows = 0 if signature.ragged else 1 if independent else signature.max_batch_size
+        rows = 0 if signature.ragged else signature.max_batch_size
+        if independent and (rows or len(specs) == 1):
+            rows = 1  # What fails for one row fails for any number.
         self._session.try_out(specs, range(1, rows + 1) if rows <= _MOST_BATCHES_TRIED else ())
 
     def _plan(self, tensors: Tensors, parameters: Parameters, runtime: Runtime) -> Job:

@@ -11,7 +11,6 @@ from tensorserve.kernels.errors import CancelledError, ModelError
 from tensorserve.kernels.operations import OPERATIONS
 from tensorserve.kernels.runtime import get_runtime
 from tensorserve.models.repository import loading
-from tensorserve.models.repository.catalog import Repository
 from tensorserve.models.repository.kind import Kind, Loaded
 from tensorserve.models.repository.kinds import documented_tasks
 from tensorserve.models.repository.loading import load_versions, selected_versions
@@ -140,16 +139,10 @@ def test_onnx_runtimes_own_format(tmp_path, caplog):
     assert "cannot be screened" in caplog.text
 
 
-def test_the_voice_can_be_replaced_and_the_operations_cannot(tmp_path):
-    for name in ("waveflow", "einsum"):
-        write_scaler(tmp_path / name, 2)
-    (tmp_path / "script" / "1").mkdir(parents=True)
-    (tmp_path / "script" / "1" / "model.py").touch()
-    repository = Repository(tmp_path)
-    repository.load_all()
-    assert [repository.get(name).platform for name in ("waveflow", "einsum")] == [
-        "onnxruntime_onnx",
-        "tensorserve",
-    ]
-    assert repository.healthy
-    assert "Python" in repository.index()["script"].reason
+def test_a_folder_for_another_back_end(tmp_path):
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1" / "model.py").touch()
+    for config, back_end in ("", "Python"), ("sequence_batching {}", "sequence batching"):
+        (tmp_path / "config.pbtxt").write_text(config)
+        with pytest.raises(loading.ForeignModelError, match=back_end):
+            load_versions("m", tmp_path, get_runtime())

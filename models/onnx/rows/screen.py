@@ -14,7 +14,6 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from tensorserve.kernels.arrays import Shape
-from tensorserve.kernels.cancellation import check_cancelled
 from tensorserve.kernels.errors import excerpt
 from tensorserve.models.onnx.graph import (
     SMALL_TENSOR,
@@ -73,10 +72,9 @@ class _Walk:
         for sparse in graph.sparse_initializer:
             scope[sparse.values.name] = Value(sparse.values.data_type, tuple(sparse.dims))
         for node in prune(graph, outputs):
-            check_cancelled()
             try:
                 scope.update(zip(node.output, self._node(node, scope), strict=False))
-            except (UnprovenError, LookupError, ValueError) as error:
+            except Exception as error:  # An odd node must cost a model only its merging.
                 name = excerpt(node.name or node.output[0])
                 why = error if isinstance(error, UnprovenError) else "is not understood"
                 raise UnprovenError(f"its {node.op_type} node {name} {why}") from None
