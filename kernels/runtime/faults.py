@@ -13,10 +13,12 @@ _SOURCE_LOCATION = re.compile(r"\S+\.(cc|cu|h):\d+ .*?\) (\[with .*?\] )?")
 _OUT_OF_MEMORY = re.compile(
     r"Available memory of|Failed to allocate|bad_alloc|[Oo]ut ?[Oo]f ?[Mm]emory|ALLOC_FAILED"
     r"|exceeds the max buffer size|larger than the maximum (storage buffer )?binding size"
+    # How WebGPU reports a buffer that it could not allocate.
+    r"|Invalid Buffer[^\]]*\] is invalid due to a previous error"
 )
 _DEVICE_FAULT = re.compile(
     r"(CUDA|CUBLAS|CUDNN|CUDNN_FE|CURAND|CUFFT) (failure|error)|cudaError|libcudnn|cuDNN is"
-    r"|EP_FAIL|WebGPU (device|validation)|[Dd]evice (is |was )?lost|wgpu::"
+    r"|EP_FAIL|WebGPU (device|validation|error)|[Dd]evice (is |was )?lost|wgpu::"
 )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tensorserve import WaveFlow
+from tensorserve.kernels.errors import DeviceMemoryError
 from tensorserve.kernels.runtime import DeviceTensor, get_runtime, to_host, use_runtime
 from tensorserve.models.decoding.step_model import StepModel
 from tensorserve.models.waveflow import resident_flows
@@ -110,3 +111,13 @@ def test_threads_share_the_device():
     with ThreadPoolExecutor(4) as pool:
         for number, got in enumerate(pool.map(lambda call: call(), calls * 20)):
             np.testing.assert_array_equal(got, expected[number % 3])
+
+
+def test_too_large_a_tensor_is_refused_and_the_next_run_works(tmp_path):
+    text = """g (float[1] x, int64[2] size) => (float y) {
+        large = Expand(x, size)  y = ReduceMax<keepdims = 0>(large) }"""
+    write_onnx(tmp_path, text)
+    session, x = get_runtime().load_model(tmp_path / "1/model.onnx"), np.float32([3])
+    with pytest.raises(DeviceMemoryError):
+        session.run({"x": x, "size": np.array([2**20, 2**20])})
+    assert session.run({"x": x, "size": np.array([2, 2])})["y"] == 3

@@ -1,14 +1,14 @@
 from collections import namedtuple
+from contextvars import copy_context
 
 import numpy as np
 import pytest
 
 from tensorserve import BeamSearchDecoder, Decoder, dynamic_decode, inference_mode
-from tensorserve.kernels.cancellation import Cancellation
+from tensorserve.kernels.cancellation import Cancellation, current_cancellation
 from tensorserve.kernels.errors import CancelledError
 from tensorserve.kernels.runtime import get_runtime
 from tensorserve.models.decoding import ranking
-from tensorserve.scheduling.lanes import run_as_request
 from tests.makers import DATA
 
 CASE = dict(np.load(DATA / "decoder" / "beam_gru.npz"))
@@ -54,12 +54,10 @@ def test_a_finished_batch_gives_empty_outputs_and_leaves_its_states_writable():
 
 
 def test_a_decode_is_cancelled_between_steps():
-    cancellation = Cancellation()
+    cancellation, context = Cancellation(), copy_context()
+    context.run(current_cancellation.set, cancellation)
     with pytest.raises(CancelledError):
-        run_as_request(
-            lambda: dynamic_decode(Counter([99]), np.zeros(1), on_step=cancellation.cancel),
-            cancellation,
-        )
+        context.run(dynamic_decode, Counter([99]), np.zeros(1), on_step=cancellation.cancel)
 
 
 def gru(x, h):
