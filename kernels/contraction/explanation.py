@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from tensorserve.kernels.arrays import FLOAT32, MAX_RANK
 from tensorserve.kernels.contraction.arguments import read_path
