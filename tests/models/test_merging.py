@@ -26,6 +26,7 @@ CONSTANTS = {
     "v4": RNG.standard_normal(4, np.float32),
     "m44": RNG.standard_normal((4, 4), np.float32),
     "long": RNG.standard_normal((9, 4), np.float32),
+    "nibbles": RNG.integers(0, 255, (4, 1, 8), np.uint8),
     "k": RNG.standard_normal((4, 4, 1), np.float32),
     "gates": RNG.standard_normal((1, 16, 4), np.float32),
     "q44": RNG.integers(-9, 9, (4, 4), np.int8),
@@ -77,6 +78,19 @@ def plan(model, **tensors):
         "s = Shape<start = 1, end = 2>(x)  c = Greater(s, i3)"
         f"  y = If<{BRANCHES.format('a = Neg(x)', 'b = Abs(x)')}>(c)",
         "y = local.Twice(x)",
+        "v, at = TopK(x, i2)  n = Neg(v)  y = ScatterElements<axis = 2>(x, at, n)",
+        "n = SimplifiedLayerNormalization(x, v4)  q = QuantizeLinear(n, step)"
+        "  y = DequantizeLinear(q, step)",
+        "y = com.microsoft.MatMulNBits<K = 4, N = 4, bits = 4, block_size = 16>(x, nibbles, v4)",
+        "m = ReduceMax<keepdims = 0>(x, i1)  at = ArgMax<axis = 1>(m)"
+        "  y = ai.onnx.ml.OneHotEncoder<cats_int64s = [0, 1, 2, 3]>(at)",
+        "m = ReduceMax<keepdims = 0>(x, i1)"
+        "  s = ai.onnx.ml.Scaler<offset = [1.0], scale = [2.0]>(m)"
+        "  y = ai.onnx.ml.LinearRegressor<coefficients = [1.0, 2.0, 3.0, 4.0]>(s)",
+        "at = ArgMax<axis = 2, keepdims = 0>(x)  ids = Cast<to = 6>(at)  mask = Sign(ids)"
+        "  e, ends = com.microsoft.EmbedLayerNormalization(ids, , m44, long, , v4, v4, mask)"
+        "  bias = Concat<axis = 0>(v4, v4, v4)  qkv = Concat<axis = 1>(m44, m44, m44)"
+        "  y = com.microsoft.Attention<num_heads = 2>(e, qkv, bias, ends)",
         "t = Transpose<perm = [1, 0, 2]>(x)  f = Reshape(t, flat4)  p = Gemm(f, m44)  s = Shape(t)"
         "  back = Reshape(p, s)  y = Transpose<perm = [1, 0, 2]>(back)",
         "s = Shape<start = 1, end = 2>(x)  table = Unsqueeze(long, i0)"

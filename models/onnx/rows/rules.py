@@ -189,13 +189,12 @@ def _attention(step: Step) -> list[Sizes]:
     return step.rows_at(0)
 
 
-def _table(step: Step, *outputs: Sizes) -> list[Sizes]:
+def _table(step: Step, ranks: Sequence[int]) -> list[Sizes]:
     """A classical model takes a vector for one sample, and so needs a matrix."""
     require(_only(step, 0) == 0 and len(step.shape()) == 2)
-    inferred = (each.shape for each in step.inferred)
     return [
-        (step.rows, *(shape[1:] if shape else [unknown() for _ in rest]))
-        for shape, rest in zip(inferred, outputs, strict=False)
+        (step.rows, *(each.shape[1:] if each.shape else [unknown()] * (rank - 1)))
+        for each, rank in zip(step.inferred, ranks, strict=False)
     ]
 
 
@@ -213,26 +212,28 @@ def _extract_features(step: Step) -> list[Sizes]:
     return [(*step.shape()[:-1], unknown())]
 
 
-def _fused(step: Step, *inputs: int) -> list[Sizes]:
-    """A transformer's layer as ONNX Runtime's optimizer writes it: (batch, tokens, features)."""
+def _tokens(step: Step, *inputs: int) -> Sizes:
+    """(batch, tokens, features), for the layers that ONNX Runtime's optimizer fuses."""
     require(_only(step, *inputs) == 0 and len(step.shape()) > 1)
     require(all(step.shape(i)[0] == step.rows for i in inputs if step.input(i)))
-    hidden = step.rows, step.shape()[1], unknown()
-    if step.node.op_type == "EmbedLayerNormalization":
-        step.inferred[:] = (
-            Value(
-                TensorProto.INT32
-                if i == 1
-                else step.inputs[2].element_type
-                if step.inputs[2]
-                else 0
-            )
-            for i in range(len(step.inferred))
-        )
-        return [hidden, (step.rows,), hidden]
-    if step.node.op_type == "Attention":
-        require(not any(step.node.output[1:]) and not any(step.inputs[4:]))
-        return [hidden]
+    return step.rows, step.shape()[1], unknown()
+
+
+def _fused_embedding(step: Step) -> list[Sizes]:
+    hidden = _tokens(step, 0, 1, 7, 8)
+    # ONNX cannot infer these types, which are not those of the first input.
+    floats = Value((step.input(2) or Value()).element_type)
+    step.inferred[:] = [floats, Value(TensorProto.INT32), floats][: len(step.inferred)]
+    return [hidden, (step.rows,), hidden]
+
+
+def _fused_attention(step: Step) -> list[Sizes]:
+    require(not any(step.node.output[1:]) and not any(step.inputs[4:]))
+    return [_tokens(step, 0, 3)]
+
+
+def _fused_skip(step: Step) -> list[Sizes]:
+    _tokens(step, 0, 1)
     require(len(step.shape()) == len(step.shape(1)) and not any(step.node.output[1:3]))
     return [step.shape()] * 4
 
@@ -304,11 +305,11 @@ _CLASSICAL: dict[str, Rule] = {
     **_each("Imputer Normalizer Scaler", _features),
     **_each(
         "LinearClassifier SVMClassifier TreeEnsembleClassifier",
-        lambda step: _table(step, (), (-1,)),
+        partial(_table, ranks=(1, 2)),
     ),
     **_each(
         "LinearRegressor SVMRegressor TreeEnsemble TreeEnsembleRegressor",
-        lambda step: _table(step, (-1,)),
+        partial(_table, ranks=(2,)),
     ),
     "ArrayFeatureExtractor": _extract_features,
     "OneHotEncoder": lambda step: _inserted(step, [-1]),
@@ -317,10 +318,8 @@ _MICROSOFT: dict[str, Rule] = {
     **_each("Gelu QuickGelu", _same_shape),
     **_each("BiasGelu FastGelu MatMulNBits", _last_axis),
     **_each("DequantizeLinear QuantizeLinear", _quantize),
-    **_each(
-        "SkipLayerNormalization SkipSimplifiedLayerNormalization", lambda step: _fused(step, 0, 1)
-    ),
-    "Attention": lambda step: _fused(step, 0, 3),
-    "EmbedLayerNormalization": lambda step: _fused(step, 0, 1, 7, 8),
+    **_each("SkipLayerNormalization SkipSimplifiedLayerNormalization", _fused_skip),
+    "Attention": _fused_attention,
+    "EmbedLayerNormalization": _fused_embedding,
 }
 RULES = {"": _STANDARD, "ai.onnx.ml": _CLASSICAL, "com.microsoft": _MICROSOFT}
