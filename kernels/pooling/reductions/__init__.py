@@ -49,7 +49,9 @@ def _folds(lines: Lines) -> Iterator[Reduction]:
 
 
 def _transposed_folds(lines: Lines) -> Iterator[Reduction]:
-    return transposed(lines, _folds)
+    # ReduceMax is several times slower on one matrix than on a stack of them.
+    matrices = next((count for count in (2, 3, 5, 7) if lines.outer % count == 0), 1)
+    return transposed(lines, _folds, matrices)
 
 
 def _one_axis(lines: Lines, folds: Ways = _folds) -> Iterator[Reduction]:

@@ -68,7 +68,7 @@ def totals(lines: Lines) -> Iterator[Total]:
     # ONNX Runtime reduces no unsigned integers but bytes.
     elif dtype.kind != "u" or dtype.itemsize == 1:
         each = tuned.REDUCED_BYTE * dtype.itemsize
-        if inner > 1 and dtype.itemsize == 1:
-            each = tuned.REDUCED_NARROW_ELEMENT
+        if inner > 1 and (dtype.itemsize == 1 or outer == 1):
+            each = tuned.REDUCED_ELEMENT
         line = length * inner * each + tuned.REDUCED_LINE * (length if inner > 1 else 1)
         yield Total(lines, outer * line + 3 * costs.NODE)

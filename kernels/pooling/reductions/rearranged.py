@@ -43,10 +43,12 @@ def blocked(lines: Lines, folds: Ways) -> Iterator[Blocked]:
 
 
 class Gathered(NamedTuple):
-    """Gather the first element of every window, then the second, and so on."""
+    """Copy out every window, filled up to the same count of taps."""
 
     lines: Lines
     taps: int
+    by_tap: bool
+    """Whether the first element of every window comes first, then the second, and so on."""
     then: Reduction
     nanoseconds: float
     needs_finite: bool
@@ -63,39 +65,51 @@ class Gathered(NamedTuple):
             indices = np.where(indices < stops, indices, axis.length)
         else:
             indices = np.minimum(indices, stops - 1)
-        return self.then.emit(graph, graph.op("Gather", x, graph.constant(indices), axis=1))
+        taken = graph.constant(indices if self.by_tap else indices.T)
+        return self.then.emit(graph, graph.op("Gather", x, taken, axis=1))
 
 
 def gathered(lines: Lines, folds: Ways) -> Iterator[Gathered]:
-    [axis] = lines.axes
+    outer, [axis], inner, _, mode = lines
     taps, move = min(axis.kernel, axis.length), lines.block_time()
     if not isinstance(axis, Adaptive) and taps * axis.windows > tuned.MAX_INDICES:
         return
     line, nodes = taps * axis.windows * (move + tuned.GATHER_BLOCK), 3
-    if lines.mode == "mean":
+    if mode == "mean":
         line, nodes = line + axis.length * move + tuned.PAD_LINE, 5
-    time = lines.outer * line + nodes * costs.NODE
-    for fold in folds(lines._replace(axes=(whole(taps),), inner=axis.windows * lines.inner)):
-        yield Gathered(lines, taps, fold, time + fold.nanoseconds, fold.needs_finite)
+    time = outer * line + nodes * costs.NODE
+    # Folds like long rows, but are slow on a lone matrix.
+    by_tap = outer > 1 or inner < tuned.SHORT_BLOCK
+    windows = lines._replace(axes=(whole(taps),))
+    if by_tap:
+        windows = windows._replace(inner=axis.windows * inner)
+    else:
+        windows = windows._replace(outer=axis.windows)
+    for fold in folds(windows):
+        yield Gathered(lines, taps, by_tap, fold, time + fold.nanoseconds, fold.needs_finite)
 
 
 class Transposed(NamedTuple):
     """Make the outer axis the innermost, and put it back afterwards."""
 
     lines: Lines
+    matrices: int
+    """Into how many parts the outer axis is divided first."""
     then: Reduction
     nanoseconds: float
     needs_finite: bool
 
     def emit(self, graph: Graph, x: Value) -> tuple[Value, Shape]:
-        outer = self.lines.outer
-        x, shape = self.then.emit(graph, graph.op("Transpose", graph.reshape(x, outer, -1)))
+        count, rows = self.matrices, self.lines.outer // self.matrices
+        x = graph.op("Transpose", graph.reshape(x, count, rows, -1), perm=[0, 2, 1])
+        x, shape = self.then.emit(graph, x)
         if (columns := self.lines.windows * self.lines.inner) == 1:
             return x, shape
-        return graph.op("Transpose", graph.reshape(x, columns, outer)), (outer, columns)
+        x = graph.op("Transpose", graph.reshape(x, count, columns, rows), perm=[0, 2, 1])
+        return x, (count, rows, columns)
 
 
-def transpose_time(rows: int, columns: int, dtype: DType) -> float:
+def transpose_time(matrices: int, rows: int, columns: int, dtype: DType) -> float:
     if columns == 1:
         return 0
     size = dtype.itemsize
@@ -103,19 +117,20 @@ def transpose_time(rows: int, columns: int, dtype: DType) -> float:
         rows * size % tuned.ALIASED_STRIDE and columns * size % tuned.ALIASED_STRIDE
     )
     if size == 1:
-        each = tuned.TRANSPOSED_BYTE
+        blocked = min(rows, columns) >= tuned.TRANSPOSED_BYTE_BLOCK
+        each = tuned.TRANSPOSED_BYTE if blocked else tuned.TRANSPOSED_WORD
     elif size == 4:
         each = tuned.ALIASED_WORD if aliased else tuned.TRANSPOSED_WORD
     else:
         each = tuned.ALIASED_WIDE_WORD if aliased else tuned.TRANSPOSED_WIDE_WORD
-    return 2 * costs.NODE + rows * columns * each
+    return 2 * costs.NODE + matrices * rows * columns * each
 
 
-def transposed(lines: Lines, ways: Ways) -> Iterator[Transposed]:
+def transposed(lines: Lines, ways: Ways, matrices: int = 1) -> Iterator[Transposed]:
     outer, _, inner, dtype, _ = lines
-    if inner >= tuned.SHORT_BLOCK or outer == 1:
+    if inner >= tuned.SHORT_BLOCK or (rows := outer // matrices) == 1:
         return
-    time = transpose_time(outer, lines.length * inner, dtype)
-    time += transpose_time(outer, lines.windows * inner, dtype)
-    for way in ways(lines._replace(outer=1, inner=inner * outer)):
-        yield Transposed(lines, way, time + way.nanoseconds, way.needs_finite)
+    time = transpose_time(matrices, rows, lines.length * inner, dtype)
+    time += transpose_time(matrices, rows, lines.windows * inner, dtype)
+    for way in ways(lines._replace(outer=matrices, inner=inner * rows)):
+        yield Transposed(lines, matrices, way, time + way.nanoseconds, way.needs_finite)

@@ -17,12 +17,14 @@ GATHER_BLOCK: Fitted = 8
 
 # ReduceMax and ReduceMin.
 REDUCED_BYTE: Fitted = 0.025
-REDUCED_NARROW_ELEMENT: Fitted = 0.47
-"""Bytes have no vector loop, unless the last axis is the one reduced."""
+REDUCED_ELEMENT: Fitted = 0.7
+"""There is no vector loop down the columns of a lone matrix, or of bytes."""
 REDUCED_LINE: Fitted = 2.5
 
 # Transposes, by element.
-TRANSPOSED_BYTE: Fitted = 0.1
+TRANSPOSED_BYTE: Fitted = 0.07
+TRANSPOSED_BYTE_BLOCK: Threshold = 8
+"""Narrower matrices of bytes are moved one element at a time."""
 TRANSPOSED_WORD: Fitted = 0.22
 TRANSPOSED_WIDE_WORD: Fitted = 0.55
 ALIASED_WORD: Fitted = 0.55
