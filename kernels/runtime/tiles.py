@@ -56,14 +56,6 @@ def tile_count(nanoseconds: float, streamed_bytes: float, threads: int) -> int:
     return useful * max(1, round(streamed_bytes / costs.TILE_BYTES / useful))
 
 
-def is_short(shared: float, serial: float, threads: int, tiled: float | None = None) -> bool:
-    return choose_run(Effort(shared, serial), threads, tiled) is not Run.TILED
-
-
-def is_worth_threads(nanoseconds: float, threads: int) -> bool:
-    return whole_run(nanoseconds, threads) is Run.THREADED
-
-
 def even_slices(length: int, count: int) -> list[slice]:
     count = max(1, min(count, length))
     return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]

@@ -22,19 +22,19 @@ class _Tile(NamedTuple):
 
 
 @cache
-def _program(operator: str, word: DType) -> Program:
+def gather_program(operator: str, word: DType) -> Program:
     graph = Graph()
     return graph.finish(graph.op(operator, graph.input(word), graph.input(np.int64), axis=1))
 
 
 @cache
-def _transposing_program(word: DType) -> Program:
+def transposing_program(word: DType) -> Program:
     graph = Graph()
     columns = graph.op("Transpose", graph.input(word))
     return graph.finish(graph.op("Transpose", graph.op("Gather", columns, graph.input(np.int64))))
 
 
-def _word_indices(order: Array, source: Array, rows: int) -> Array:
+def word_indices(order: Array, source: Array, rows: int) -> Array:
     """Into so many rows laid end to end, since each row that is started has a cost."""
     _, length, words = source.shape
     line = order if words == 1 else (order[:, None] * words + np.arange(words)).ravel()
@@ -66,7 +66,9 @@ def reorder(x: Array, axis: int, order: Array, runtime: Runtime) -> Array:
     if runtime.target.tiled:
         run = choose_run(Effort(time, fits=by_block), runtime.target.threads)
     if run is not Run.TILED:
-        [moved] = runtime.run(_program("Gather", word), source, order, threaded=run is Run.THREADED)
+        [moved] = runtime.run(
+            gather_program("Gather", word), source, order, threaded=run is Run.THREADED
+        )
     elif not by_block and _is_worth_transposing(source):
         moved = _reorder_transposed(runtime, source, order)
     else:
@@ -91,19 +93,19 @@ def _reorder_in_tiles(
     tiles = [_Tile(*tile) for tile in split(source.shape[:2], count)]
 
     whole_lines = not by_block and tiles[0].entries == slice(None)
-    shared = _word_indices(order, source, -(-len(source) // len(tiles))) if whole_lines else None
+    shared = word_indices(order, source, -(-len(source) // len(tiles))) if whole_lines else None
 
     def move(tile: _Tile) -> None:
         rows, into = source[tile.rows], target[tile]
         if by_block:
-            runtime.run_into(_program("Gather", word), [rows, order[tile.entries]], into)
+            runtime.run_into(gather_program("Gather", word), [rows, order[tile.entries]], into)
             return
         if shared is None:
-            indices = _word_indices(order[tile.entries], source, len(rows))
+            indices = word_indices(order[tile.entries], source, len(rows))
         else:
             indices = shared[: into.size]
         inputs = [rows.reshape(1, -1), indices[None]]
-        runtime.run_into(_program("GatherElements", word), inputs, into, (1, into.size))
+        runtime.run_into(gather_program("GatherElements", word), inputs, into, (1, into.size))
 
     runtime.workers.for_each(move, tiles)
     return target
@@ -117,13 +119,13 @@ def _is_worth_transposing(source: Array) -> bool:
 
 def _reorder_transposed(runtime: Runtime, source: Array, order: Array) -> Array:
     """Narrow words go many to a register, so two transposes around a move of blocks are quicker."""
-    target, program = np.empty_like(source), _transposing_program(source.dtype)
+    target, program = np.empty_like(source), transposing_program(source.dtype)
     time = tuned.TRANSPOSED_BYTE * source.nbytes
     count = tile_count(time, 2 * source.nbytes, runtime.target.threads)
     # An odd multiple, since columns a power of two apart would evict each other from the cache.
     step = (-(-len(source) // (count * tuned.TRANSPOSED_ROWS)) | 1) * tuned.TRANSPOSED_ROWS
     joinable = tuned.TRANSPOSED_ROWS if source[0].size < tuned.SHORT_ROW_WORDS else 1
-    indices = _word_indices(order, source, joinable)
+    indices = word_indices(order, source, joinable)
 
     def move(start: int) -> None:
         rows, into = source[start : start + step], target[start : start + step]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorserve.kernels.arrays import DType, Shape
+from tensorserve.kernels.arrays import Shape
 from tensorserve.kernels.pooling.geometry import Adaptive, Sliding, whole
 from tensorserve.kernels.pooling.reductions.lines import Lines, Reduction, Ways
 from tensorserve.kernels.runtime import ABSENT, Graph, Value, costs
@@ -109,28 +109,12 @@ class Transposed(NamedTuple):
         return x, (count, rows, columns)
 
 
-def transpose_time(matrices: int, rows: int, columns: int, dtype: DType) -> float:
-    if columns == 1:
-        return 0
-    size = dtype.itemsize
-    aliased = min(rows, columns) > tuned.ALIASED_ROWS and not (
-        rows * size % tuned.ALIASED_STRIDE and columns * size % tuned.ALIASED_STRIDE
-    )
-    if size == 1:
-        blocked = min(rows, columns) >= tuned.TRANSPOSED_BYTE_BLOCK
-        each = tuned.TRANSPOSED_BYTE if blocked else tuned.TRANSPOSED_WORD
-    elif size == 4:
-        each = tuned.ALIASED_WORD if aliased else tuned.TRANSPOSED_WORD
-    else:
-        each = tuned.ALIASED_WIDE_WORD if aliased else tuned.TRANSPOSED_WIDE_WORD
-    return 2 * costs.NODE + matrices * rows * columns * each
-
-
 def transposed(lines: Lines, ways: Ways, matrices: int = 1) -> Iterator[Transposed]:
     outer, _, inner, dtype, _ = lines
     if inner >= tuned.SHORT_BLOCK or (rows := outer // matrices) == 1:
         return
-    time = transpose_time(matrices, rows, lines.length * inner, dtype)
-    time += transpose_time(matrices, rows, lines.windows * inner, dtype)
+    time = costs.transpose_time(matrices, rows, lines.length * inner, dtype)
+    if (columns := lines.windows * inner) > 1:
+        time += costs.transpose_time(matrices, columns, rows, dtype)
     for way in ways(lines._replace(outer=matrices, inner=inner * rows)):
         yield Transposed(lines, matrices, way, time + way.nanoseconds, way.needs_finite)

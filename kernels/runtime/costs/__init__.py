@@ -81,6 +81,27 @@ RAGGED_VECTOR_TERM: Fitted = 2
 FLOAT64_SUM_ROW: Fitted = 1.5
 FLOAT64_SUM_TERM: Fitted = 0.22
 
+ALIASED_STRIDE: Threshold = 512
+"""Addresses this many bytes apart share a few cache sets, and evict each other."""
+ALIASED_LINES: Threshold = 16
+"""How many such addresses the cache holds."""
+SWAP_MATRIX: Fitted = 100
+"""Starting to transpose one matrix."""
+SWAP: Fitted = 0.25
+"""Transposing an element of up to four bytes. Only those have a blocked vector kernel."""
+SWAP_BLOCK: Threshold = 4
+THIN_SWAP: Fitted = 0.4
+"""Instead, when a side is shorter than that kernel's block."""
+ALIASED_SWAP: Fitted = 0.55
+BYTE_SWAP_BLOCK: Threshold = 8
+BYTE_SWAP: Fitted = 0.07
+WIDE_SWAP: Fitted = 0.9
+"""Transposing an element of eight bytes."""
+THIN_WIDE_SIDE: Threshold = 32
+THIN_WIDE_SWAP: Fitted = 0.5
+"""Instead, when a side is so short that all its lines stay in the first cache."""
+ALIASED_WIDE_SWAP: Fitted = 3.5
+
 
 def pass_time(dtype: DType) -> float:
     """Reading and writing one element, in cache."""
@@ -130,6 +151,24 @@ def _vector_time(outputs: int, inner: int, by_dots: bool) -> float:
     else:
         ragged = inner * RAGGED_VECTOR_TERM * (outputs % lanes > 0)
     return VECTOR + inner * (VECTOR_TERM + VECTOR_PRODUCT * outputs) + ragged
+
+
+def is_aliased(lines: int, stride: int, dtype: DType) -> bool:
+    return lines > ALIASED_LINES and stride * dtype.itemsize % ALIASED_STRIDE == 0
+
+
+def transpose_time(matrices: int, rows: int, columns: int, dtype: DType) -> float:
+    short, long = sorted((rows, columns))
+    if dtype.itemsize == 1:
+        each = SWAP if short < BYTE_SWAP_BLOCK else BYTE_SWAP
+    elif dtype.itemsize <= 4:
+        each = THIN_SWAP if short < SWAP_BLOCK else SWAP
+        each = ALIASED_SWAP if is_aliased(short, long, dtype) else each
+    elif is_aliased(short, long, dtype) or is_aliased(short, rows, dtype):
+        each = ALIASED_WIDE_SWAP
+    else:
+        each = THIN_WIDE_SWAP if short <= THIN_WIDE_SIDE else WIDE_SWAP
+    return 2 * NODE + matrices * (SWAP_MATRIX + rows * columns * each)
 
 
 def sum_time(outer: int, length: int, inner: int, dtype: DType) -> float:

@@ -16,22 +16,11 @@ STRIDED_BLOCK: Fitted = 4.5
 GATHER_BLOCK: Fitted = 8
 
 # ReduceMax and ReduceMin.
-REDUCED_BYTE: Fitted = 0.025
-REDUCED_ELEMENT: Fitted = 0.7
+REDUCED_BYTE: Fitted = 0.02
+REDUCED_ELEMENT: Fitted = 0.6
 """There is no vector loop down the columns of a lone matrix, or of bytes."""
-REDUCED_LINE: Fitted = 2.5
+REDUCED_LINE: Fitted = 1.5
 
-# Transposes, by element.
-TRANSPOSED_BYTE: Fitted = 0.07
-TRANSPOSED_BYTE_BLOCK: Threshold = 8
-"""Narrower matrices of bytes are moved one element at a time."""
-TRANSPOSED_WORD: Fitted = 0.22
-TRANSPOSED_WIDE_WORD: Fitted = 0.55
-ALIASED_WORD: Fitted = 0.55
-ALIASED_WIDE_WORD: Fitted = 5
-ALIASED_STRIDE: Threshold = 512
-"""Addresses this many bytes apart share a few cache sets, and evict each other."""
-ALIASED_ROWS: Threshold = 16
 SHORT_BLOCK: Threshold = 16
 """A loop over fewer elements than this is mostly overhead, so a longer one is sought."""
 
