@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Hashable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from tensorserve.kernels.arrays import Array, DType, Shape
 from tensorserve.kernels.errors import InvalidValueError, LimitError, excerpt
@@ -32,6 +32,10 @@ class TensorSpec:
     audio: bool = False
     any_float: bool = False
     """Whether the other float types will do as well as `dtype`."""
+
+    @property
+    def holds_strings(self) -> bool:
+        return self.dtype is not None and self.dtype.hasobject
 
 
 class Cost(NamedTuple):
@@ -68,6 +72,16 @@ class Batchable(NamedTuple):
     run_together: Callable[[list[Tensors]], list[Results]]
 
 
+class Listener(Protocol):
+    """Hears, on any thread, from work that its model schedules. Neither call blocks or raises."""
+
+    def piece(self, results: Results) -> None:
+        """Only where the job is a stream."""
+
+    def done(self, outcome: Results | Exception) -> None:
+        """Exactly once, also after a cancellation, and when the work holds no more memory."""
+
+
 class Job(NamedTuple):
     """A validated request whose cost is known and for which nothing is allocated yet."""
 
@@ -78,6 +92,9 @@ class Job(NamedTuple):
     stream: Callable[[], Stream] | None = None
     """Set when the caller asked for the result in pieces; `cost` is then that of one piece."""
     batchable: Batchable | None = None
+    enqueue: Callable[[Listener], None] | None = None
+    """For a model whose requests join and leave its runs: a server calls this in place of `run`
+    or `stream`. It returns at once, and the work keeps the cancellation and budget then current."""
 
 
 @dataclass(frozen=True)
@@ -105,8 +122,11 @@ class Declaration(Generic[P]):
 
     @cached_property
     def takes_strings(self) -> bool:
-        dtypes = [spec.dtype for spec in self.named_inputs.values()]
-        return any(dtype is not None and dtype.hasobject for dtype in dtypes)
+        return any(spec.holds_strings for spec in self.named_inputs.values())
+
+    @cached_property
+    def gives_strings(self) -> bool:
+        return any(spec.holds_strings for spec in self.outputs)
 
     @cached_property
     def parameter_types(self) -> dict[str, set[str]]:
