@@ -36,7 +36,8 @@ def explain(error: Exception, gpu: str | None = None) -> Exception:
     if isinstance(error, TensorserveError | MemoryError):
         return error
     text, reason = str(error), plain_reason(error)
-    if _OUT_OF_MEMORY.search(text):
+    # A GPU's kernels count in 32 bits.
+    if _OUT_OF_MEMORY.search(text) or (gpu and "narrowing_error" in text):
         if gpu:
             return DeviceMemoryError(f"the {gpu} device has too little free memory for this work")
         return MemoryError(reason)

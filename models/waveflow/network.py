@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorserve.kernels.arrays import FLOAT64, Array
 from tensorserve.kernels.runtime import ABSENT, Graph, Program, Value
+from tensorserve.kernels.runtime.costs import waveflow as costs
 from tensorserve.models.waveflow.config import LAYERS, NetworkConfig
 from tensorserve.models.waveflow.convolution import HALVES, Convolution, Direct, Winograd
 
@@ -18,7 +19,6 @@ Feeds = dict[str, Array]
 SIGNAL_CHANNELS = 2
 """The first layer reads the signal and a 1, into which the input projection is folded. The 1 is
 zero-padded like any channel, which keeps the projection's bias out of the padding."""
-_WINOGRAD_MIN_CHANNELS = 24
 
 
 class Layer(NamedTuple):
@@ -29,7 +29,7 @@ class Layer(NamedTuple):
 
 
 def lay_out_layers(layout: NetworkConfig) -> list[Layer]:
-    fast = layout.kernel_size == (3, 3) and layout.channels >= _WINOGRAD_MIN_CHANNELS
+    fast = layout.kernel_size == (3, 3) and layout.channels >= costs.WINOGRAD_MIN_CHANNELS
     return [
         Layer(
             index,

@@ -8,13 +8,11 @@ from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.cancellation import check_cancelled
 from tensorserve.kernels.errors import DeviceMemoryError
 from tensorserve.kernels.runtime import Runtime, Tensor, to_host
+from tensorserve.kernels.runtime.costs import waveflow as costs
 from tensorserve.models.waveflow import resident_network as network
 from tensorserve.models.waveflow.config import LAYERS, WaveFlowConfig
 from tensorserve.models.waveflow.network import row_orders
 from tensorserve.models.waveflow.upsampler import frames_under
-
-_ALL_ROWS_MEMORY = 0.5
-"""Encoding takes all rows at once while that fits this part of the memory, and then row by row."""
 
 
 class ResidentFlows:
@@ -67,7 +65,7 @@ class ResidentFlows:
     def _rows_at_once(self, samples: int) -> int:
         runtime, rows = self._runtime, self._config.model.n_group - 1
         memory = runtime.device.memory_bytes or runtime.config.max_intermediate_bytes
-        fits = self._bytes(samples, rows) <= _ALL_ROWS_MEMORY * memory
+        fits = self._bytes(samples, rows) <= costs.ALL_ROWS_MEMORY * memory
         countable = samples * self._shapes.taps * self._shapes.width < runtime.target.max_elements
         return rows if fits and countable else 1
 

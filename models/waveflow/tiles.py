@@ -9,13 +9,10 @@ import numpy as np
 
 from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.runtime import Runtime
+from tensorserve.kernels.runtime.costs import waveflow as costs
 from tensorserve.kernels.runtime.tiles import even_slices
 from tensorserve.models.waveflow.convolution import OUTPUTS
 from tensorserve.models.waveflow.network import SIGNAL_CHANNELS, Feeds, Layer, tile_feeds
-
-_TILE_ELEMENTS = 98_304
-"""Hidden values in one row of a tile: a few such tensors fit a core's cache."""
-_MIN_ELEMENTS = 12_288
 
 
 class ColumnTile(NamedTuple):
@@ -53,10 +50,10 @@ class Tiling:
     def _cut(self, batch: int, columns: int, rows: int) -> list[slice]:
         last = self._layers[-1]
         # A tile reads only its next neighbours, so each must be as wide as the widest padding.
-        narrowest = max(*last.padding, _MIN_ELEMENTS // (last.channels * rows), 1)
+        narrowest = max(*last.padding, costs.MIN_TILE_ELEMENTS // (last.channels * rows), 1)
         # At multiples of this width, no Winograd group overhangs a tile.
         unit = OUTPUTS * last.convolution.dilation[1]
-        preferred = max(unit, _TILE_ELEMENTS // (last.channels * rows))
+        preferred = max(unit, costs.TILE_ELEMENTS // (last.channels * rows))
         shares = -(-self._runtime.workers.threads // batch)
         count = min(shares * max(1, round(columns / (shares * preferred))), columns // narrowest)
         # With one tile a thread, equal widths matter more than the overhang.

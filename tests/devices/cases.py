@@ -59,10 +59,10 @@ FLOAT32 = {
     "einsum of nine axes": einsum("acegi,bdfh->abcdefghi", length=2),
     "einsum of twelve axes": einsum("acegikz,zbdfhjl->lkjihgfedcba", length=2),
     "einsum complex": einsum("ij,jk->ki", "complex64"),
-    "einsum of int16 by float32": einsum("ij,jk->ik", ("int16", "float32")),
-    "einsum of float32 by int16": einsum("ij,jk->ik", ("float32", "int16")),
 }
 OTHERS = {
+    "einsum of int16 by float32": einsum("ij,jk->ik", ("int16", "float32")),
+    "einsum of float32 by int16": einsum("ij,jk->ik", ("float32", "int16")),
     "avg_pool3d float16": avg_pool3d(3, 2, dtype="float16"),
     "avg_pool3d float64": avg_pool3d(3, 2, dtype="float64"),
     "pool mean of uint8": pool((2, 2), dtype="uint8"),

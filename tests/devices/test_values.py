@@ -12,8 +12,8 @@ import pytest
 from tensorserve import WaveFlow
 from tensorserve.kernels.errors import DeviceMemoryError
 from tensorserve.kernels.runtime import DeviceTensor, get_runtime, to_host, use_runtime
+from tensorserve.kernels.runtime.costs import waveflow as costs
 from tensorserve.models.decoding.step_model import StepModel
-from tensorserve.models.waveflow import resident_flows
 from tests.devices.cases import CASES, FLOAT32, random
 from tests.makers import DATA, random_mel, random_waveflow, write_gru, write_onnx
 
@@ -54,7 +54,7 @@ def test_synthesis_agrees_with_the_cpu(voices, caplog):
 
 @pytest.mark.parametrize("memory", [0.5, 0], ids=["all rows", "row by row"])
 def test_encoding_agrees_with_the_cpu(voices, monkeypatch, caplog, memory):
-    monkeypatch.setattr(resident_flows, "_ALL_ROWS_MEMORY", memory)
+    monkeypatch.setattr(costs, "ALL_ROWS_MEMORY", memory)
     for got, expected in zip(*(voice.encode(SIGNAL, MEL) for voice in voices), strict=True):
         np.testing.assert_allclose(got, expected, 1e-5, 2e-5)
     assert "on the CPU" not in caplog.text

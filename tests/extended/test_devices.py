@@ -32,7 +32,7 @@ def set_variables(monkeypatch, variables):
 
 @pytest.fixture
 def dry_cuda(monkeypatch):
-    """Sets up the processes that a test starts, and gives a function for the stand-in's settings."""
+    """For the processes that a test starts. Gives a function that sets up the stand-in."""
     set_variables(monkeypatch, cuda_stand_in.environment())
     return lambda **settings: set_variables(
         monkeypatch, {f"STAND_IN_{name.upper()}": value for name, value in settings.items()}

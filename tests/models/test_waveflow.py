@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tensorserve import WaveFlow
 from tensorserve.kernels.runtime import Runtime, RuntimeConfig, Target, get_runtime, use_runtime
-from tensorserve.models.waveflow import resident_flows, tiles
+from tensorserve.kernels.runtime.costs import waveflow as costs
 from tensorserve.models.waveflow.importer import read_checkpoint
 from tests import references
 from tests.makers import DATA, decibels, random_mel, random_waveflow
@@ -86,14 +86,14 @@ def test_every_configuration(
     [(8, (3, 3), 110), (8, (3, 3), 15), (8, (3, 3), 1), (128, (3, 3), 9), (8, (2, 4), 110)],
 )
 def test_wide_networks_in_tiles(lowering, monkeypatch, n_group, kernel_size, frames):
-    monkeypatch.setattr(tiles, "_MIN_ELEMENTS", 1)
+    monkeypatch.setattr(costs, "MIN_TILE_ELEMENTS", 1)
     layout = {"n_group": n_group, "kernel_size": kernel_size}
     assert_like_the_reference(*random_waveflow(channels=24, n_flows=2, **layout), frames, cut=9)
 
 
 @pytest.mark.parametrize("memory", [0, 0.5])
 def test_items_of_a_batch_do_not_meet(either_way, monkeypatch, memory):
-    monkeypatch.setattr(resident_flows, "_ALL_ROWS_MEMORY", memory)
+    monkeypatch.setattr(costs, "ALL_ROWS_MEMORY", memory)
     config, weights = random_waveflow(channels=5, n_flows=2, n_group=32)
     mel = np.stack([random_mel(4, seed=seed) for seed in range(3)])
     audio = np.random.default_rng(1).normal(0, 0.3, (3, 992)).astype(np.float32)
