@@ -74,14 +74,6 @@ class Runtime:
         abandon_in_child(self._sessions)
         abandon_in_child(self._threaded_sessions)
 
-    @property
-    def tuned_for_cpu(self) -> bool:
-        return self.target.tiled
-
-    @property
-    def tile_threads(self) -> int | None:
-        return self.target.threads if self.target.tiled else None
-
     def computing(self, *dtypes: DType) -> "Runtime":
         """The runtime to plan for and run on, for arithmetic in these types."""
         return self if self._on_cpu or self.device.computes(dtypes) else self.host

@@ -172,8 +172,7 @@ class Graph:
     def concat(self, parts: list[Value], axis: int) -> Value:
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=axis)
 
-    def cast(self, x: Value, target: DType, old_style_target: DType | None = None) -> Value:
-        target = target if old_style_target is None else old_style_target
+    def cast(self, x: Value, target: DType) -> Value:
         if x.dtype == target:
             return x
         if x in self._casts:

@@ -1,5 +1,6 @@
 """Choosing the best candidates of all beams, where the logits lie. Ties go to the lower index."""
 
+import math
 from functools import cache
 
 import numpy as np
@@ -33,7 +34,7 @@ def rank(
 
     `logits` holds a row for each beam. A beam whose logits are all -inf has no candidates.
     """
-    vocabulary = int(np.prod(logits.shape)) // scores.size
+    vocabulary = math.prod(logits.shape) // scores.size
     if not 0 <= end_token < vocabulary:
         raise LogitsError(f"the {vocabulary} logits do not include the end token {end_token}")
     if (
@@ -45,7 +46,7 @@ def rank(
     else:
         rows = to_host(logits).reshape(*scores.shape, vocabulary)
         best, index = _rank_on_host(rows, scores, finished, end_token, runtime.host)
-    if best[:, 0].min() <= EXCLUDED:
+    if min(best[:, 0].tolist()) <= EXCLUDED:
         raise LogitsError("the logits of every beam are all -inf, so no token can follow", "states")
     return best, *np.divmod(index, vocabulary)
 
@@ -60,7 +61,7 @@ def _rank_on_host(
     dtype = FLOAT64 if logits.dtype == FLOAT64 else FLOAT32
     logits = logits.astype(dtype, copy=False)
     peaks = logits.max(axis=-1)
-    if not np.isfinite(peaks[~finished]).all():
+    if not np.isfinite(peaks).all():
         stuck = (peaks == -np.inf) & ~finished
         if not np.isfinite(peaks[~finished & ~stuck]).all():
             raise _not_numbers()

@@ -11,6 +11,7 @@ import tensorserve
 from tensorserve.kernels.errors import DeviceError, DeviceMemoryError
 from tensorserve.kernels.runtime import GraphError, get_runtime
 from tensorserve.models.decoding.step_model import StepModel
+from tensorserve.models.onnx.session import OnnxSession
 from tests.devices.cases import CASES, FLOAT32, random
 from tests.devices.cuda_stand_in import counted, variable
 from tests.makers import minilm_inputs, random_mel, random_waveflow, write_minilm, write_onnx
@@ -130,11 +131,12 @@ def test_a_transformer_loads_and_runs(tmp_path):
     assert variable("bytes_held").value <= held
 
 
-def test_a_model_that_needs_the_missing_cudnn_does_not_load(tmp_path):
-    text = "g (float[N, 1, 4] x) => (float[N, 1, 2] y) { y = Conv(x, w) }"
-    write_onnx(tmp_path, text, w=random(1, 1, 3))
-    with pytest.raises(DeviceError, match=r"cuDNN 9 does not work.*Conv"):
-        get_runtime().load_model(tmp_path / "1/model.onnx")
+@pytest.mark.parametrize("node", ["Conv(x, w)", "ReduceMax(x, axes)"])
+def test_a_model_that_needs_the_missing_cudnn_does_not_load(tmp_path, node):
+    text = f"g (float[N, 3, 4] x) => (float[N, 1, W] y) {{ y = {node} }}"
+    write_onnx(tmp_path, text, w=random(1, 3, 3), axes=np.array([1]))
+    with pytest.raises(DeviceError, match="cuDNN"):
+        OnnxSession(tmp_path / "1/model.onnx", get_runtime()).try_out()
 
 
 def test_a_graphs_error_is_not_the_devices(tmp_path):
