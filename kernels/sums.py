@@ -9,7 +9,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from onnx import numpy_helper
 
 from tensorserve.kernels.arrays import FLOAT32, FLOAT64, DType, Shape
 from tensorserve.kernels.runtime import Graph, Value
@@ -30,7 +29,6 @@ _SHORTEST_ROW = 17
 """Where the blocks are the rows of one matrix."""
 _DOT_BLOCK = 2**13
 _MATRIX_BLOCK = 2**15
-_FEW_ONES = 4096
 
 
 class Tensor(NamedTuple):
@@ -57,11 +55,10 @@ class Blocks(NamedTuple):
 
 
 def ones(graph: Graph, shape: Shape, dtype: DType) -> Value:
-    if math.prod(shape) <= _FEW_ONES:
+    if math.prod(shape) <= RUNNING_SUM:
         return graph.constant(np.ones(shape), dtype)
     # Plans are cached, and must not hold a tensor as large as an input.
-    one = numpy_helper.from_array(np.ones(1, dtype))
-    return graph.op("ConstantOfShape", graph.constant(shape), value=one)
+    return graph.op("Expand", graph.constant(1, dtype), graph.constant(shape))
 
 
 def sum_middle(

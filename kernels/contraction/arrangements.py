@@ -123,6 +123,9 @@ class Pair:
     def direct(self) -> Choice:
         """With no search: one batched matrix product or broadcast, whatever it must transpose."""
         order = self.kept if self.ordered else self._as_stored
+        if self.only_sums:
+            in_place = self.summed in self.large and order == self._as_stored
+            return self.estimate(self._broadcast(self.large if in_place else order + self.summed))
         if self.summed:
             return self.estimate(self._absorbing(self._grouped(0, order, self.summed)))
         if len(self._runs(order)) > self.target.max_rank:
@@ -264,6 +267,12 @@ class Pair:
         order = among(large[:start] + without(small, large) + large[start:], self.kept)
         for left in (0, 1):
             yield self._in_order(left, order, self.summed)
+        # With very few columns, the large operand times one vector after another is quicker.
+        own = without(small, large)
+        if self.summed and self.sizes[own] == 2:
+            order = among(large[:start], small) + own
+            order += without(self._as_stored, order)
+            yield self._in_order(self.terms.index(large), order, self.summed)
 
     def _grouped(self, left: int, order: str, summed: str) -> Arrangement:
         """The fewest and largest matrices."""

@@ -46,7 +46,7 @@ def real_network(network: Network, is_complex: Sequence[bool]) -> Network:
         parts.append(next(fresh))
         table = len(terms)
         # The table doubles one of the three tensors, so it goes with the smallest.
-        if join.sizes[2] < min(join.sizes[:2]):
+        if 4 * join.sizes[2] < min(join.sizes[:2]):
             terms.append(left + right + parts[-1])
             numbers.append(add(join, add(join, first, second), table))
             continue

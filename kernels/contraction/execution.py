@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorserve.kernels.arrays import Array, DType, contiguous
+from tensorserve.kernels.arrays import Array, DType
 from tensorserve.kernels.cancellation import check_cancelled
 from tensorserve.kernels.contraction.cuts import (
     Cut,
@@ -18,6 +18,7 @@ from tensorserve.kernels.contraction.cuts import (
 )
 from tensorserve.kernels.contraction.labels import without
 from tensorserve.kernels.contraction.lowering import Lowered, Port, lower
+from tensorserve.kernels.contraction.moves import copy_into, packed
 from tensorserve.kernels.contraction.number_types import narrow
 from tensorserve.kernels.contraction.plan import ONES, Context, PairStep
 from tensorserve.kernels.runtime import Graph, Program, Runtime
@@ -79,12 +80,12 @@ class JoinedSteps:
 
     def run(self, runtime: Runtime, values: Values) -> None:
         inputs = [
-            values.pop(slot).transpose(axes).reshape(shape) for slot, axes, shape in self._inputs
+            packed(values.pop(slot).transpose(axes)).reshape(shape) for slot, axes, shape in self._inputs
         ]
         products = runtime.run(self._program, *inputs, threaded=self._threaded)
         for product, (slot, shape, axes) in zip(products, self._outputs, strict=True):
             staged = product.reshape(shape)
-            values[slot] = contiguous(staged.transpose(axes)) if axes else staged
+            values[slot] = packed(staged.transpose(axes)) if axes else staged
 
 
 class _Piece(NamedTuple):
@@ -147,10 +148,13 @@ class TiledStep:
         def run_piece(piece: _Piece) -> None:
             program, ports, [output] = piece.lowered
             inputs = [
-                operand[source].reshape(port.shape)
+                packed(operand[source]).reshape(port.shape)
                 for operand, source, port in zip(operands, piece.sources, ports, strict=True)
             ]
-            runtime.run_into(program, inputs, products[piece.target], output.shape)
+            if (part := products[piece.target]).flags.c_contiguous:
+                runtime.run_into(program, inputs, part, output.shape)
+            else:
+                copy_into(part, runtime.run(program, *inputs)[0].reshape(part.shape))
 
         runtime.workers.for_each(run_piece, self.pieces)
         if self._adding:
@@ -164,7 +168,7 @@ class TiledStep:
             source, view = view, np.empty(view.shape, view.dtype)
             time, streamed = tuning.STAGING_COPY * view.size, view.nbytes / tuning.STAGING_TILES
             tiles = split(view.shape, tile_count(time, streamed, runtime.workers.threads))
-            runtime.workers.for_each(lambda tile: np.copyto(view[tile], source[tile]), tiles)
+            runtime.workers.for_each(lambda tile: copy_into(view[tile], source[tile]), tiles)
         return view.transpose(_axes(port.stored, port.staged))
 
 

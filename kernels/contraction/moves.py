@@ -6,10 +6,15 @@ Each is several times slower at the other's job, and any reordering is at most o
 
 from typing import NamedTuple
 
-from tensorserve.kernels.arrays import DType
-from tensorserve.kernels.contraction.labels import Sizes
+import numpy as np
+
+from tensorserve.kernels.arrays import Array, DType
+from tensorserve.kernels.contraction.labels import GAP, Sizes
 from tensorserve.kernels.runtime import costs
 from tensorserve.kernels.runtime.costs import contraction as tuning
+
+_WIDE: dict[int, DType] = {8: np.dtype(np.complex64), 16: np.dtype(np.complex128)}
+"""A last axis of this many bytes, such as a complex number's parts, is copied as one element."""
 
 
 class Move(NamedTuple):
@@ -28,6 +33,22 @@ class Move(NamedTuple):
         return self.copies + (self.staged != self.used)
 
 
+def copy_into(target: Array, source: Array) -> None:
+    size = source.itemsize
+    wide = _WIDE.get(source.shape[-1] * size) if source.ndim else None
+    if wide and source.strides[-1] == target.strides[-1] == size:
+        target, source = target.view(wide), source.view(wide)
+    np.copyto(target, source)
+
+
+def packed(view: Array) -> Array:
+    """In row-major order."""
+    if view.flags.c_contiguous:
+        return view
+    copy_into(copy := np.empty(view.shape, view.dtype), view)
+    return copy
+
+
 def _last_run(labels: str, other: str) -> str:
     """The longest end of `labels` that is also contiguous in `other`."""
     start = len(labels) - 1
@@ -43,6 +64,10 @@ def _is_aliased(lines: int, stride: int, dtype: DType) -> bool:
 def _copy_time(source: str, target: str, sizes: Sizes, dtype: DType) -> float:
     if source == target:
         return 0.0
+    last = target[-1]
+    wide = _WIDE.get(sizes[last] * dtype.itemsize) if source[-1] == last != target else None
+    if wide and GAP not in source[-2:] + target[-2:]:
+        source, target, dtype = source[:-1], target[:-1], wide
     run = sizes[_last_run(target, source)]
     each = costs.pass_time(dtype) * tuning.COPY_PASS_SHARE + costs.COPY_LOOP / run
     if stride := sizes[source.partition(target[-1])[2]] * (source[-1] != target[-1]):

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.contraction.contraction import Contraction, Plan, plan_contraction
-from tensorserve.kernels.contraction.number_types import compute_dtype, promoted, real_dtype
+from tensorserve.kernels.contraction.number_types import promoted, real_dtype
 from tensorserve.kernels.contraction.order import Path, planning_nanoseconds
 from tensorserve.kernels.operation import Job, Operation, Tensors, TensorSpec
 from tensorserve.kernels.parameters import Parameters
@@ -29,7 +29,7 @@ def _computing(runtime: Runtime, operands: list[Array]) -> Runtime:
     dtypes = [array.dtype for array in operands]
     result = promoted(dtypes)
     floats = [real_dtype(dtype) for dtype in dtypes if dtype.kind in "fc"]
-    return runtime.computing(real_dtype(result), compute_dtype(result), *floats)
+    return runtime.computing(real_dtype(result), *floats)
 
 
 def _is_beyond(plan: Plan, target: Target) -> bool:
