@@ -217,8 +217,7 @@ def contractions() -> Iterator[Sample]:
         estimate = partial(moves._copy_time, "abc", target, sizes, F4)
         yield Sample(f"copy {shape} to {target}", estimate, moved.copy)
     for size in (100_000, 150_000, 300_000, 400_000):
-        x, whole_numbers = np.ones((size // 500, 500), F4), np.ones(size, I8)
-        yield Sample(f"staging {size}", _linear((size, contraction, "STAGING_COPY")), x.T.copy)
+        whole_numbers = np.ones(size, I8)
         cast = _runner(lambda graph, x: graph.cast(x, F8), size, dtype=I8)
         yield Sample(
             f"scan and cast {size}",

@@ -240,13 +240,10 @@ class Pair:
         before = len(self.large.partition(summed[:1] or "?")[0])
         for order in dict.fromkeys([self.kept, stored]):
             yield order[:before] + summed + order[before:]
-            yield order + summed
-            yield summed + order
             # With the batch last, the runs are long however small its items are.
             items = without(order, shared)
             at = len(without(self.large[:before], shared))
             yield items[:at] + summed + items[at:] + shared
-            yield summed + items + shared
 
     def _broadcast(self, order: str) -> Arrangement:
         before, summed, after = order.partition(self.summed or "?")

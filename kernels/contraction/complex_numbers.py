@@ -11,6 +11,7 @@ import numpy as np
 from tensorserve.kernels.arrays import Array, DType
 from tensorserve.kernels.contraction.labels import unused_labels
 from tensorserve.kernels.contraction.order import Join, Network
+from tensorserve.kernels.runtime.costs import contraction as tuning
 
 _TABLE = np.array([[[1, 0], [0, 1]], [[0, 1], [-1, 0]]])
 """The parts of the product of 1 or i with 1 or i."""
@@ -46,7 +47,7 @@ def real_network(network: Network, is_complex: Sequence[bool]) -> Network:
         parts.append(next(fresh))
         table = len(terms)
         # The table doubles one of the three tensors, so it goes with the smallest.
-        if 4 * join.sizes[2] < min(join.sizes[:2]):
+        if tuning.TABLE_LAST_SHRINKAGE * join.sizes[2] < min(join.sizes[:2]):
             terms.append(left + right + parts[-1])
             numbers.append(add(join, add(join, first, second), table))
             continue

@@ -114,7 +114,7 @@ class Contraction:
         return Cost(
             work + WORK_PER_ELEMENT * elements,
             result_bytes=math.prod(self._shape) * self._dtype.itemsize,
-            scratch_bytes=route.scratch_elements() * widest.itemsize,
+            scratch_bytes=route.scratch_bytes(widest.itemsize),
             device_bytes=route.device_bytes(),
         )
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensorserve.kernels.contraction.arrangements import Pair
-from tensorserve.kernels.contraction.labels import Sizes, among, without
+from tensorserve.kernels.contraction.labels import among
 from tensorserve.kernels.contraction.plan import ONES, Context, PairStep
 from tensorserve.kernels.runtime import costs
 from tensorserve.kernels.runtime.costs import contraction as tuning
@@ -17,7 +17,7 @@ class Cut(NamedTuple):
     parts: dict[str, int]
     """Into how many parts each cut label goes. There is a piece for every combination."""
     step: PairStep
-    """As a piece does it. A term that differs from the whole step's is copied beforehand."""
+    """As a piece does it."""
     nanoseconds: float
     excess: float
     """Above 1 if a piece takes too much time or memory."""
@@ -53,15 +53,6 @@ def temporary_bytes(step: PairStep, context: Context) -> int:
     return elements * compute.itemsize
 
 
-def staged_elements(step: PairStep, sizes: Sizes) -> int:
-    """About how much of its operands a step copies whole, before its pieces run.
-
-    That is what several pieces read, and a much larger operand is the one that gets cut.
-    """
-    moved = [sizes[move.used] for _, move in step.choice.loads if move.nanoseconds]
-    return min(sum(moved), 2 * min(sizes[term] for term in step.terms))
-
-
 def spill_nanoseconds(temporary: int) -> float:
     """The time lost as temporaries outgrow one cache after another."""
     doublings = math.log2(max(1, temporary / costs.TILE_BYTES))
@@ -79,16 +70,11 @@ class CutSearch(NamedTuple):
     context: Context
 
     def best(self, uncut: Cut) -> Cut:
-        cut = min(self._greedy(uncut), self._square(uncut), key=_within_bounds_and_quick)
-        # A piece's proportions may favour another arrangement than the whole's.
-        return min(cut, self.estimate(cut.parts, anew=True), key=_within_bounds_and_quick)
+        return min(self._greedy(uncut), self._square(uncut), key=_within_bounds_and_quick)
 
     def _greedy(self, cut: Cut) -> Cut:
         """Keep cutting the label that helps most, for as long as that helps or is needed."""
         while finer := [self.estimate(parts) for parts in self._refinements(cut.parts)]:
-            if cut.excess > 1:
-                smaller = [each for each in finer if each.excess < tuning.USEFUL_CUT * cut.excess]
-                finer = smaller or finer
             quickest = min(finer, key=lambda each: each.nanoseconds)
             needed = cut.excess > 1 and quickest.excess < cut.excess
             if not needed and quickest.nanoseconds >= cut.nanoseconds:
@@ -122,23 +108,16 @@ class CutSearch(NamedTuple):
             if finer != parts and (partial_sums == 1 or partial_sums * sizes[step.result] <= room):
                 yield finer
 
-    def estimate(self, parts: dict[str, int], anew: bool = False) -> Cut:
+    def estimate(self, parts: dict[str, int]) -> Cut:
         step, whole, cut = self.step, self.context.sizes, "".join(parts)
         context = self.context.with_lengths(
             {c: _longest_part(whole[c], parts[c], c not in step.result) for c in cut}
         )
         sizes, compute, target = context.sizes, context.compute, context.target
-        terms, before = list(step.terms), 0.0
-        for factor, move in step.choice.loads:
-            term = terms[factor.operand]
-            large = whole[term] * compute.itemsize > costs.TILE_BYTES
-            if move.nanoseconds and large and without(cut, term):
-                terms[factor.operand] = move.used
-                before += move.nanoseconds / target.threads + costs.PARALLEL_NANOSECONDS
-        only_sums = ONES in step.operands
-        pair = Pair((terms[0], terms[1]), step.result, True, sizes, compute, target, only_sums, cut)
-        choice = pair.cheapest()[0] if anew else pair.estimate(step.choice.arrangement)
-        piece = step._replace(terms=pair.terms, choice=choice)
+        pair = Pair(
+            step.terms, step.result, True, sizes, compute, target, ONES in step.operands, cut
+        )
+        piece = step._replace(choice=(choice := pair.estimate(step.choice.arrangement)))
         temporary = temporary_bytes(piece, context)
         each = choice.nanoseconds + spill_nanoseconds(temporary) + costs.PIECE_NANOSECONDS
         partial_sums = math.prod([parts[label] for label in among(cut, pair.summed)])
@@ -148,7 +127,7 @@ class CutSearch(NamedTuple):
             each / tuning.LONGEST_PIECE_NANOSECONDS,
             temporary / (tuning.MOST_TEMPORARY_TILES * costs.TILE_BYTES),
         )
-        return Cut(parts, piece, before + rounds * each + after, excess)
+        return Cut(parts, piece, rounds * each + after, excess)
 
 
 def _within_bounds_and_quick(cut: Cut) -> tuple[float, float]:

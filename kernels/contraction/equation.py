@@ -41,8 +41,7 @@ def parse(text: str, shapes: tuple[Shape, ...]) -> Equation:
 
     letters = "".join([head + tail for head, _, tail in terms])
     named = set(letters)
-    most = max(map(len, shapes)) if "." in left else 0
-    unnamed = "".join(itertools.islice(unused_labels(named), most))
+    unnamed = "".join(itertools.islice(unused_labels(named), MAX_RANK)) if "." in left else ""
 
     def broadcast_labels(rank: int) -> str:
         return unnamed[:rank][::-1]
@@ -71,11 +70,13 @@ def parse(text: str, shapes: tuple[Shape, ...]) -> Equation:
         head, ellipsis, tail = read(right)
         if broadcast_rank and not ellipsis:
             refuse("the output needs '...' for the axes that '...' covers in the inputs")
-        for label, count in Counter(head + tail).items():
+        seen = set()
+        for label in head + tail:
             if label not in named:
                 refuse(f"the output label '{label}' is in no input")
-            if count > 1:
+            if label in seen:
                 refuse(f"the output repeats '{label}'")
+            seen.add(label)
     else:
         head, tail = "", "".join(sorted(c for c, count in Counter(letters).items() if count == 1))
     output = head + broadcast_labels(broadcast_rank) + tail

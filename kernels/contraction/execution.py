@@ -14,7 +14,6 @@ from tensorserve.kernels.contraction.cuts import (
     CutSearch,
     label_parts,
     spill_nanoseconds,
-    temporary_bytes,
 )
 from tensorserve.kernels.contraction.labels import without
 from tensorserve.kernels.contraction.lowering import Lowered, Port, lower
@@ -28,8 +27,6 @@ from tensorserve.kernels.runtime.tiles import (
     Run,
     Tile,
     choose_run,
-    split,
-    tile_count,
     whole_run,
 )
 from tensorserve.kernels.sums import sum_middle
@@ -46,12 +43,9 @@ def _shared_nanoseconds(steps: Sequence[PairStep], context: Context) -> float:
     """What ONNX Runtime's own threads would divide among them."""
     shared, sizes = 0.0, context.sizes
     for step in steps:
-        choice, product = step.choice, step.choice.arrangement.product
-        if not choice.arrangement.is_matmul:
-            share = 1 if ONES in step.operands else tuning.SHARED_BROADCAST
-            shared += share * choice.arithmetic_nanoseconds
-        elif product[:-2] or max(sizes.shape(product)) >= tuning.SHARED_SIDE:
-            shared += choice.arithmetic_nanoseconds
+        choice = step.choice
+        broadcasts = not choice.arrangement.is_matmul and ONES not in step.operands
+        shared += choice.arithmetic_nanoseconds * (tuning.SHARED_BROADCAST if broadcasts else 1)
         for move in choice.moves:
             if move.matrices and context.compute.itemsize <= 4:
                 waking = 2 * move.matrices * tuning.THREADED_SWAP_MATRIX
@@ -80,7 +74,8 @@ class JoinedSteps:
 
     def run(self, runtime: Runtime, values: Values) -> None:
         inputs = [
-            packed(values.pop(slot).transpose(axes)).reshape(shape) for slot, axes, shape in self._inputs
+            packed(values.pop(slot).transpose(axes)).reshape(shape)
+            for slot, axes, shape in self._inputs
         ]
         products = runtime.run(self._program, *inputs, threaded=self._threaded)
         for product, (slot, shape, axes) in zip(products, self._outputs, strict=True):
@@ -125,11 +120,10 @@ def _adding(partial_sums: int, elements: int, compute: DType, result: DType) -> 
 class TiledStep:
     """A step cut into pieces that each transpose, multiply and store their part while in cache."""
 
-    def __init__(self, whole: PairStep, cut: Cut, context: Context) -> None:
-        sizes, slot, result = context.sizes, whole.slot, whole.result
+    def __init__(self, cut: Cut, context: Context) -> None:
+        sizes, slot, result = context.sizes, cut.step.slot, cut.step.result
         parts = {c: label_parts(sizes[c], count, c not in result) for c, count in cut.parts.items()}
         self._slot, self._shape, self._cut_labels = slot, sizes.shape(result), "".join(parts)
-        self._given = dict(zip(whole.operands, whole.terms, strict=True))
         self._partial_sums = math.prod([len(parts[c]) for c in without(self._cut_labels, result)])
         self._dtype, self._adding = context.dtypes[slot], None
         if self._partial_sums > 1:
@@ -141,7 +135,7 @@ class TiledStep:
         self._staged_axes = _axes("?" + result, "?" + cut.step.choice.product_move.staged)
 
     def run(self, runtime: Runtime, values: Values) -> None:
-        operands = [self._stage(runtime, values.pop(port.slot), port) for port in self._inputs]
+        operands = [self._stage(values.pop(port.slot), port) for port in self._inputs]
         out = np.empty((self._partial_sums, *self._shape), self._dtype)
         products = out.transpose(self._staged_axes)
 
@@ -161,24 +155,19 @@ class TiledStep:
             [out] = runtime.run(self._adding, out)
         values[self._slot] = out.reshape(self._shape)
 
-    def _stage(self, runtime: Runtime, operand: Array, port: Port) -> Array:
-        """Copy once what several pieces read; each piece copies what is its alone."""
-        view = operand.transpose(_axes(self._given[port.slot], port.stored))
-        if without(self._cut_labels, port.stored) and not view.flags.c_contiguous:
-            source, view = view, np.empty(view.shape, view.dtype)
-            time, streamed = tuning.STAGING_COPY * view.size, view.nbytes / tuning.STAGING_TILES
-            tiles = split(view.shape, tile_count(time, streamed, runtime.workers.threads))
-            runtime.workers.for_each(lambda tile: copy_into(view[tile], source[tile]), tiles)
+    def _stage(self, operand: Array, port: Port) -> Array:
+        """A strided operand that several pieces read is copied once for all of them."""
+        view = packed(operand) if without(self._cut_labels, port.stored) else operand
         return view.transpose(_axes(port.stored, port.staged))
 
 
 Stage = JoinedSteps | TiledStep
 
 
-def _cut(step: PairStep, context: Context) -> Cut | None:
+def _cut(step: PairStep, temporary: int, context: Context) -> Cut | None:
     """None where the step ends sooner whole."""
     shared, threads = _shared_nanoseconds([step], context), context.target.threads
-    spill = tuning.WHOLE_SPILL_SHARE * spill_nanoseconds(temporary_bytes(step, context))
+    spill = tuning.WHOLE_SPILL_SHARE * spill_nanoseconds(temporary)
     effort = Effort(shared, step.choice.nanoseconds - shared + spill)
     if choose_run(effort, threads) is not Run.TILED:
         return None
@@ -189,7 +178,10 @@ def _cut(step: PairStep, context: Context) -> Cut | None:
     return cut if cut.parts and run is Run.TILED else None
 
 
-def schedule(steps: Sequence[PairStep], context: Context) -> list[Stage]:
+def schedule(
+    steps: Sequence[PairStep], temporaries: Sequence[int], context: Context
+) -> list[Stage]:
+    """`temporaries` are the bytes that each step would make and discard whole."""
     if not context.target.tiled:
         return [JoinedSteps(steps, context)]
     stages: list[Stage] = []
@@ -201,10 +193,10 @@ def schedule(steps: Sequence[PairStep], context: Context) -> list[Stage]:
             stages.append(JoinedSteps(joined, context))
             joined.clear()
 
-    for step in steps:
-        if cut := _cut(step, context):
+    for step, temporary in zip(steps, temporaries, strict=True):
+        if cut := _cut(step, temporary, context):
             close()
-            stages.append(TiledStep(step, cut, context))
+            stages.append(TiledStep(cut, context))
             continue
         copied = {
             step.operands[factor.operand] for factor, move in step.choice.loads if move.copies

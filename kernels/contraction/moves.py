@@ -57,10 +57,6 @@ def _last_run(labels: str, other: str) -> str:
     return labels[start:]
 
 
-def _is_aliased(lines: int, stride: int, dtype: DType) -> bool:
-    return lines > tuning.ALIASED_LINES and stride * dtype.itemsize % tuning.ALIASED_STRIDE == 0
-
-
 def _copy_time(source: str, target: str, sizes: Sizes, dtype: DType) -> float:
     if source == target:
         return 0.0
@@ -71,24 +67,12 @@ def _copy_time(source: str, target: str, sizes: Sizes, dtype: DType) -> float:
     run = sizes[_last_run(target, source)]
     each = costs.pass_time(dtype) * tuning.COPY_PASS_SHARE + costs.COPY_LOOP / run
     if stride := sizes[source.partition(target[-1])[2]] * (source[-1] != target[-1]):
-        if _is_aliased(run, stride, dtype):
+        if costs.is_aliased(run, stride, dtype):
             each += tuning.ALIASED_COPY
         else:
             long = run > tuning.LONG_STRIDED_RUN
             each += tuning.LONG_STRIDED_COPY if long else tuning.STRIDED_COPY
     return tuning.COPY_CALL + sizes[source] * each
-
-
-def _swap_time(matrices: int, rows: int, columns: int, dtype: DType) -> float:
-    short, long = sorted((rows, columns))
-    wide = dtype.itemsize > 4
-    if _is_aliased(short, long, dtype):
-        each = tuning.ALIASED_WIDE_SWAP if wide else tuning.ALIASED_SWAP
-    elif wide:
-        each = tuning.THIN_WIDE_SWAP if short <= tuning.THIN_WIDE_SIDE else tuning.WIDE_SWAP
-    else:
-        each = tuning.THIN_SWAP if short < tuning.SWAP_BLOCK else tuning.SWAP
-    return 2 * costs.NODE + matrices * (tuning.SWAP_MATRIX + rows * columns * each)
 
 
 def cheapest_move(stored: str, used: str, sizes: Sizes, dtype: DType, storing: bool) -> Move:
@@ -104,7 +88,9 @@ def cheapest_move(stored: str, used: str, sizes: Sizes, dtype: DType, storing: b
         return copy
     outer, columns, rows = used.partition(_last_run(stored, used))
     staged = outer + rows + columns
-    time = copy_time(staged) + _swap_time(sizes[outer], sizes[rows], sizes[columns], dtype)
+    time = copy_time(staged) + costs.transpose_time(
+        sizes[outer], sizes[rows], sizes[columns], dtype
+    )
     swap = Move(staged, used, staged != stored, sizes[outer], time)
     return swap if time < copy.nanoseconds else copy
 

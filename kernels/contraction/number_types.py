@@ -25,9 +25,10 @@ def check_number_type(dtype: DType, what: str, field: str) -> None:
 
 def promoted(dtypes: Sequence[DType]) -> DType:
     """The type of the result."""
-    for number, dtype in enumerate(dtypes):
-        check_number_type(dtype, f"operand {number}", "operands")
-    return np.result_type(*dict.fromkeys(dtypes))
+    distinct = dict.fromkeys(dtypes)
+    for dtype in distinct:
+        check_number_type(dtype, f"operand {dtypes.index(dtype)}", "operands")
+    return np.result_type(*distinct)
 
 
 def real_dtype(dtype: DType) -> DType:

@@ -122,7 +122,7 @@ def test_every_arrangement_is_right(data, dtype):
         for arrangement in set(pair.candidates()):
             step = PairStep((0, 1), 2, (left, right), kept, pair.estimate(arrangement), 0)
             cut = CutSearch(step, context).estimate(parts)
-            for stage in (JoinedSteps([step], context), TiledStep(step, cut, context)):
+            for stage in (JoinedSteps([step], context), TiledStep(cut, context)):
                 stage.run(get_runtime().host, values := dict(enumerate(operands)))
                 np.testing.assert_allclose(values[2], expected, atol=1e-4)
 

@@ -15,46 +15,18 @@ LONG_STRIDED_RUN: Threshold = 1024
 """The elements in such a run."""
 ALIASED_COPY: Fitted = 1.8
 """Instead, when the stride is a multiple of `ALIASED_STRIDE`."""
-ALIASED_STRIDE: Threshold = 512
-"""Addresses this many bytes apart share a few cache sets, and evict each other."""
-ALIASED_LINES: Threshold = 16
-"""How many such addresses the cache holds."""
-STAGING_COPY: Fitted = 0.4
-"""Each element of an operand that is reordered whole, before a step's pieces run."""
-STAGING_TILES: Threshold = 8
-"""Such a copy uses nothing twice, so its parts may be this many times `TILE_BYTES`."""
 
 # Transposing stacks of matrices with ONNX Runtime.
-SWAP_MATRIX: Fitted = 100
-"""Each matrix. Little without threads, but a session that has them wakes them for every one."""
 THREADED_SWAP_MATRIX: Fitted = 650
-"""That waking."""
-SWAP: Fitted = 0.25
-"""Each element of up to four bytes. Only those have a blocked vector kernel."""
-THIN_SWAP: Fitted = 0.4
-"""Instead, when a side is shorter than `SWAP_BLOCK`."""
-SWAP_BLOCK: Threshold = 4
-"""The side of that kernel's block."""
-ALIASED_SWAP: Fitted = 0.55
-"""Instead, when the long side is a multiple of `ALIASED_STRIDE`."""
+"""A session with threads wakes them for every matrix that it transposes."""
 SHARED_SWAP: Fitted = 0.2
-"""The part of `SWAP` that ONNX Runtime's threads divide among them."""
-WIDE_SWAP: Fitted = 0.9
-"""Each element of eight bytes."""
-THIN_WIDE_SWAP: Fitted = 0.5
-"""Instead, when a side is at most `THIN_WIDE_SIDE`."""
-THIN_WIDE_SIDE: Threshold = 32
-"""So few rows that all stay in the first cache."""
-ALIASED_WIDE_SWAP: Fitted = 3.5
-"""Instead, when the long side is a multiple of `ALIASED_STRIDE`."""
+"""The part of an element's time that ONNX Runtime's threads divide among them."""
 
 # Arithmetic.
 REPEAT_PASS_SHARE: Share = 0.5
 """Writing an element of a repeated row, as a share of `pass_time`."""
 SHARED_BROADCAST: Share = 0.6
 """The share of a broadcast product that ONNX Runtime's threads take; they skip some forms."""
-SHARED_SIDE: Threshold = 32
-"""ONNX Runtime divides a lone product along a side of its result this long, never along the sum."""
 BLOCK_NODES: Threshold = 5
 """The nodes that summing in blocks adds."""
 SCAN_AND_CAST: Fitted = 1.5
@@ -63,6 +35,8 @@ SCAN_NODES: Threshold = 12
 """The fixed part of that, in nodes."""
 INTEGER_WORK: Threshold = 8
 """The floating-point operations that one on integers counts as."""
+TABLE_LAST_SHRINKAGE: Threshold = 4
+"""A complex product's parts are combined afterwards if it is this much smaller than its factors."""
 
 # Searching for an order and for arrangements.
 EXHAUSTIVE_OPERANDS: Threshold = 4
@@ -111,8 +85,6 @@ SPILL_DOUBLINGS: Threshold = 5
 """After these, they have outgrown the last cache."""
 WHOLE_SPILL_SHARE: Share = 0.5
 """A whole run has the caches of all threads, and loses this share of that time."""
-USEFUL_CUT: Share = 0.9
-"""A cut of a piece that is too large must bring it below this share."""
 PARTIAL_SUMS_SHARE: Share = 0.25
 """The most that the pieces' partial sums may hold, as a share of the larger operand."""
 PARTIAL_SUM: Fitted = 0.3
