@@ -84,7 +84,7 @@ def _effort(volume: Volume, strategy: Strategy) -> tuple[Effort, float]:
         shared = tuned.ONE_PLANE_THREADED_SHARE * has_steps
     scanned = how.mode != "mean" and how.given.kind == "f" and strategy.needs_finite
     serial = time * (1 - shared) + scanned * inputs * how.given.itemsize * tuned.SCANNED_BYTE
-    fits = temporary <= tuned.WHOLE_RUN_TILES * costs.TILE_BYTES
+    fits = temporary <= tuned.RUN_TILES * costs.TILE_BYTES
     return Effort(time * shared, serial, fits), temporary
 
 
@@ -149,7 +149,8 @@ class Pooling:
             return _Route(lower(volume, strategy), run is Run.THREADED)
         # A short stretch of a long axis has faster lowerings, so slow work is cut too.
         time = effort.shared + effort.serial
-        streamed = max(temporary, volume.inputs / tuned.TILE_INPUTS_PER_BYTE, time)
+        room = max(1, min(tuned.RUN_TILES, tuned.ALL_RUNS_TILES / threads))
+        streamed = max(temporary / room, volume.inputs / tuned.TILE_INPUTS_PER_BYTE, time)
         return _Route(None, tiles=tile_count(time, streamed, threads))
 
     @cached_property

@@ -60,8 +60,10 @@ MAX_INDICES: Threshold = 2**16
 TEMPORARY_INPUT_SHARE: Share = 0.4
 TEMPORARY_OUTPUT_SHARE: Share = 0.7
 """What a pooling holds between its steps, in terms of its input and output."""
-WHOLE_RUN_TILES: Threshold = 4
-"""The most temporaries of a whole run, in units of `TILE_BYTES`."""
+RUN_TILES: Threshold = 4
+"""The most temporaries of one run, in units of `TILE_BYTES`. Smaller ones end too soon."""
+ALL_RUNS_TILES: Threshold = 32
+"""Likewise, of all threads together, so that many cores do not take much more memory."""
 THREADED_SHARE: Share = 0.75
 """What ONNX Runtime's threads take of several steps. They leave slices to one thread."""
 ONE_PLANE_THREADED_SHARE: Share = 0.5
