@@ -1,4 +1,4 @@
-"""Running a pooling: whole, in tiles, or one axis at a time."""
+"""Running a pooling: whole or in tiles."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import numpy as np
 from tensorserve.kernels.arrays import Array, Shape
 from tensorserve.kernels.operation import WORK_PER_ELEMENT, Cost
 from tensorserve.kernels.pooling.lowering import Lowered, lower
-from tensorserve.kernels.pooling.pieces import Piece, cut, passes, smallest_piece
+from tensorserve.kernels.pooling.pieces import Piece, cut, smallest_piece
 from tensorserve.kernels.pooling.reductions.native import MaxPool
 from tensorserve.kernels.pooling.strategy import Strategy, cpu_strategy, gpu_strategy
 from tensorserve.kernels.pooling.volume import Volume
@@ -94,6 +94,27 @@ def _peak_bytes(volume: Volume, elements: int) -> int:
     return elements * volume.arithmetic.working.itemsize * (_LIVE_COPIES + doublings)
 
 
+def _largest(volume: Volume) -> int:
+    """The most elements of any tensor in one graph for the whole volume."""
+    padded = [max(axis.span, axis.length, axis.windows) for axis in volume.axes]
+    return volume.planes * math.prod(padded)
+
+
+def _cost(volume: Volume, shape: Shape, target: Target) -> Cost:
+    how, inputs, outputs = volume.arithmetic, volume.inputs, volume.outputs
+    work, result_bytes = WORK_PER_ELEMENT * (inputs + outputs), outputs * how.result.itemsize
+    if not inputs:
+        # An empty result's other axes still have to fit NumPy's index type.
+        extent = math.prod(filter(None, shape)) * how.result.itemsize
+        return Cost(work, extent if extent >= 2**63 else result_bytes)
+    if not target.tiled:
+        held = inputs * how.given.itemsize + _peak_bytes(volume, _largest(volume)) + result_bytes
+        return Cost(work, result_bytes, device_bytes=held)
+    if (piece := smallest_piece(volume)) > tuned.LARGEST_PIECE:
+        return Cost(work, result_bytes, min(target.threads, outputs) * _peak_bytes(volume, piece))
+    return Cost(work, result_bytes)
+
+
 class _Route(NamedTuple):
     whole: Lowered | None
     """None where tiles are faster."""
@@ -107,37 +128,8 @@ class Pooling:
     def __init__(self, volume: Volume, shape: Shape, target: Target) -> None:
         """`shape` is the result's."""
         self._volume, self._shape, self._target = volume, shape, target
-        self._passes: list[Pooling] = []
-        self.outgrows_device = False
-        how, inputs, outputs = volume.arithmetic, volume.inputs, volume.outputs
-        work, result_bytes = WORK_PER_ELEMENT * (inputs + outputs), outputs * how.result.itemsize
-        self.cost = Cost(work, result_bytes)
-        if not inputs:
-            # An empty result's other axes still have to fit NumPy's index type.
-            if (extent := math.prod(filter(None, shape)) * how.result.itemsize) >= 2**63:
-                self.cost = Cost(work, extent)
-        elif not target.tiled:
-            padded = [max(axis.span, axis.length, axis.windows) for axis in volume.axes]
-            largest = volume.planes * math.prod(padded)
-            self.outgrows_device = largest > target.max_elements
-            held = _peak_bytes(volume, largest)
-            self.cost = Cost(
-                work, result_bytes, 0, held + inputs * how.given.itemsize + result_bytes
-            )
-        elif (piece := smallest_piece(volume)) > tuned.LARGEST_PIECE:
-            self._plan_large_windows(piece)
-
-    def _plan_large_windows(self, piece: int) -> None:
-        volume, target = self._volume, self._target
-        if len(steps := passes(volume)) <= 1:
-            at_once = min(target.threads, volume.outputs)
-            self.cost = self.cost._replace(scratch_bytes=at_once * _peak_bytes(volume, piece))
-            return
-        self._passes = [Pooling(step, step.output_shape, target) for step in steps]
-        each = [step.cost for step in self._passes]
-        between = sum(cost.result_bytes for cost in each[:-1])
-        scratch = between + max(cost.scratch_bytes for cost in each)
-        self.cost = Cost(sum(cost.work for cost in each), self.cost.result_bytes, scratch)
+        self.cost = _cost(volume, shape, target)
+        self.outgrows_device = not target.tiled and _largest(volume) > target.max_elements
 
     def _choose_route(self) -> _Route:
         volume, threads = self._volume, self._target.threads
@@ -161,10 +153,6 @@ class Pooling:
     def run(self, x: Array, runtime: Runtime) -> Array:
         if not x.size:
             return np.zeros(self._shape, self._volume.arithmetic.result)
-        if self._passes:
-            for step in self._passes:
-                x = step.run(x, runtime)
-            return x.reshape(self._shape)
         whole, threaded, tiles = self._kept_route or self._choose_route()
         if whole is None:
             return self._run_in_tiles(x, runtime, tiles).reshape(self._shape)

@@ -14,6 +14,7 @@ from tensorserve.kernels.operation import Job, Operation, Tensors, TensorSpec
 from tensorserve.kernels.parameters import Boolean, Parameters, plain
 from tensorserve.kernels.pooling.execution import Pooling
 from tensorserve.kernels.pooling.geometry import Sliding, sliding, window_count
+from tensorserve.kernels.pooling.passes import Passes, plan_pooling
 from tensorserve.kernels.pooling.volume import Volume, arithmetic, is_poolable
 from tensorserve.kernels.runtime import Runtime, Target
 
@@ -139,9 +140,9 @@ def lay_out(shape: Shape, dtype: DType, parameters: AvgPool3dParameters) -> Volu
 @lru_cache(maxsize=128)
 def _pooling(
     shape: Shape, dtype: DType, parameters: AvgPool3dParameters, target: Target
-) -> Pooling:
+) -> Pooling | Passes:
     volume = lay_out(shape, dtype, parameters)
-    return Pooling(volume, shape[:-3] + volume.output_shape[1:], target)
+    return plan_pooling(volume, shape[:-3] + volume.output_shape[1:], target)
 
 
 def _plan(tensors: Tensors, parameters: AvgPool3dParameters, runtime: Runtime) -> Job:

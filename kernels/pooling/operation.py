@@ -11,6 +11,7 @@ from tensorserve.kernels.errors import InvalidTypeError
 from tensorserve.kernels.operation import Job, Operation, Tensors, TensorSpec
 from tensorserve.kernels.pooling.execution import Pooling
 from tensorserve.kernels.pooling.parameters import PoolParameters
+from tensorserve.kernels.pooling.passes import Passes, plan_pooling
 from tensorserve.kernels.pooling.volume import Mode, Volume, arithmetic, is_poolable, volume_of
 from tensorserve.kernels.runtime import Runtime, Target
 
@@ -35,8 +36,8 @@ def lay_out(
 @lru_cache(maxsize=128)
 def _pooling(
     shape: Shape, dtype: DType, parameters: PoolParameters, order: Shape, target: Target
-) -> Pooling:
-    return Pooling(*lay_out(shape, dtype, parameters, order), target)
+) -> Pooling | Passes:
+    return plan_pooling(*lay_out(shape, dtype, parameters, order), target)
 
 
 def _plan(tensors: Tensors, parameters: PoolParameters, runtime: Runtime) -> Job:

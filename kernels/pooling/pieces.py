@@ -1,11 +1,11 @@
-"""Cutting a volume into pieces that stay in cache, or into passes where its windows do not."""
+"""Cutting a volume into pieces that stay in cache."""
 
 import itertools
 import math
 from typing import NamedTuple
 
 from tensorserve.kernels.pooling.geometry import Axis
-from tensorserve.kernels.pooling.volume import Volume, volume_of
+from tensorserve.kernels.pooling.volume import Volume
 from tensorserve.kernels.runtime.costs import pooling as tuned
 from tensorserve.kernels.runtime.tiles import Tile, even_slices
 
@@ -42,11 +42,19 @@ def cut(volume: Volume, wanted: int, threads: int) -> list[Piece]:
     for axis in volume.axes:
         runs = even_slices(axis.windows, min(wanted, int(axis.windows / _fewest_windows(axis))))
         if len(runs) == 1:
-            # Dropping an uncut axis's unused end would take a copy of the tile.
-            parts_of_each.append([_Part(runs[0], slice(None), axis)])
+            parts_of_each.append([_uncut(axis)])
             continue
         parts_of_each.append([_Part(run, *axis.part(run)) for run in runs])
         wanted = wanted // len(runs) if wanted >= tuned.TILE_EXCESS * len(runs) else 1
+    return _pieces(volume, stacks, parts_of_each)
+
+
+def _uncut(axis: Axis) -> _Part:
+    # Dropping the axis's unused end would take a copy of the tile.
+    return _Part(slice(None), slice(None), axis)
+
+
+def _pieces(volume: Volume, stacks: list[slice], parts_of_each: list[list[_Part]]) -> list[Piece]:
     return [
         Piece(
             (stack, *[part.source for part in parts]),
@@ -67,16 +75,13 @@ def smallest_piece(volume: Volume) -> int:
     )
 
 
-def passes(volume: Volume) -> list[Volume]:
-    """Poolings of one axis each that together give the volume's, the most shrinking first."""
-    pooled = [(index, axis) for index, axis in enumerate(volume.axes, 1) if not axis.is_identity]
-    pooled.sort(key=lambda each: each[1].windows / each[1].length)
-    whole, shape, found = volume.arithmetic, list(volume.input_shape), []
-    between = whole.working if whole.mode == "mean" else whole.given
-    for number, (index, axis) in enumerate(pooled, 1):
-        how = whole if number == 1 else whole._replace(given=between)
-        if number < len(pooled):
-            how = how._replace(result=between, divisor=whole.divisor and 1)
-        found.append(volume_of(tuple(shape), {index: axis}, how))
-        shape[index] = axis.windows
-    return found
+def slabs(volume: Volume, index: int, wanted: int) -> list[Piece]:
+    """Cut across planes if there are enough, and otherwise across one axis alone."""
+    parts_of_each = [[_uncut(axis)] for axis in volume.axes]
+    if volume.planes >= wanted:
+        return _pieces(volume, even_slices(volume.planes, wanted), parts_of_each)
+    axis = volume.axes[index]
+    parts_of_each[index] = [
+        _Part(run, *axis.part(run)) for run in even_slices(axis.windows, wanted)
+    ]
+    return _pieces(volume, [slice(0, volume.planes)], parts_of_each)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tensorserve import avg_pool3d
 from tensorserve.kernels.errors import LimitError
 from tensorserve.kernels.pooling.mindspore import AvgPool3dParameters, lay_out
+from tensorserve.kernels.runtime.costs import pooling as tuned
 from tests import references
 from tests.pooling_cases import every_lowering
 
@@ -118,6 +119,14 @@ def test_an_empty_batch_costs_nothing_however_long_its_axes():
 def test_a_divisor_applies_once_where_axes_are_pooled_in_turn():
     got = avg_pool3d(np.ones((1, 130, 130, 131), np.float16), 130, divisor_override=130**2)
     assert (got.dtype, got.tolist()) == (np.float16, [[[[130, 130]]]])
+
+
+def test_slabs_of_padding_alone_are_zero(monkeypatch):
+    monkeypatch.setattr(tuned, "LARGEST_PIECE", 0)
+    monkeypatch.setattr(tuned, "ALL_RUNS_TILES", 0)
+    x = np.random.default_rng(3).standard_normal((1, 3, 4, 5))
+    parameters = {"kernel_size": (2, 3, 2), "pad_mode": "pad", "padding": (5, 7, 9)}
+    assert_pooled(avg_pool3d(x, **parameters), references.avg_pool3d(x, **parameters), x.dtype)
 
 
 @pytest.mark.parametrize(

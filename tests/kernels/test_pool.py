@@ -7,7 +7,9 @@ from tensorserve.kernels.errors import LimitError
 from tensorserve.kernels.pooling import POOL
 from tensorserve.kernels.pooling.operation import lay_out
 from tensorserve.kernels.pooling.parameters import PoolParameters
+from tensorserve.kernels.pooling.passes import plan_pooling
 from tensorserve.kernels.runtime import get_runtime
+from tensorserve.kernels.runtime.costs import pooling as tuned
 from tests import references
 from tests.pooling_cases import assert_pooled, calls, every_lowering, random_tensor
 
@@ -87,6 +89,20 @@ def test_wide_integers_are_exact_in_vector_loops_too(dtype, mode):
 )
 def test_large_tensors_and_windows(shape, dtype, axes, windows, mode):
     assert_equals_the_reference(random_tensor(shape, dtype), axes=axes, mode=mode, **windows)
+
+
+@settings(max_examples=60)
+@given(call=calls())
+def test_pooling_one_axis_at_a_time_in_slabs(monkeypatch, call):
+    x, parameters = call
+    expected = references.pool(x, **parameters)
+    assume(expected is not None)
+    monkeypatch.setattr(tuned, "LARGEST_PIECE", 0)
+    monkeypatch.setattr(tuned, "ALL_RUNS_TILES", 0)
+    runtime = get_runtime().host
+    volume, shape = lay_out(x.shape, x.dtype, PoolParameters.check(parameters))
+    got = plan_pooling(volume, shape, runtime.target).run(x, runtime)
+    assert_pooled(got, expected, x, parameters["mode"])
 
 
 @pytest.mark.parametrize("shape", [(3_000_000,), (300_000, 3), (5000, 40), (8000,)])

@@ -75,3 +75,6 @@ TILE_EXCESS: Threshold = 4
 """A further axis is cut only where tiles would otherwise be so many times too large."""
 LARGEST_PIECE: Threshold = 2**21
 """In elements. Windows that need larger pieces are pooled one axis at a time."""
+BETWEEN_PASSES_SHARE: Share = 0.25
+"""Of the input's bytes: what those passes may hold between them."""
+MOST_SLABS: Threshold = 32
