@@ -19,6 +19,7 @@ _OUT_OF_MEMORY = re.compile(
 _DEVICE_FAULT = re.compile(
     r"(CUDA|CUBLAS|CUDNN|CUDNN_FE|CURAND|CUFFT) (failure|error)|cudaError|libcudnn|cuDNN is"
     r"|EP_FAIL|WebGPU (device|validation|error)|[Dd]evice (is |was )?lost|wgpu::"
+    r"|the device does not support"
 )
 
 
