@@ -6,12 +6,14 @@ from typing import Any
 from tensorserve.kernels.operation import Declaration
 from tensorserve.models.decoding.kind import STEP_DECODER
 from tensorserve.models.onnx.kind import ONNX
+from tensorserve.models.tokenizer.kind import TOKENIZER
 from tensorserve.models.waveflow.kind import WAVEFLOW
 
 KINDS = (
     WAVEFLOW,
     STEP_DECODER,
     ONNX,
+    TOKENIZER,
 )
 """A version with no manifest is of the first kind that recognises it, so the general come last."""
 
