@@ -9,10 +9,15 @@ from tensorserve.settings import Settings
 
 
 class JsonFormatter(logging.Formatter):
+    def __init__(self, worker: int | None) -> None:
+        super().__init__()
+        self._worker = worker
+
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC),
             "level": record.levelname.lower(),
+            "worker": self._worker,
             "message": record.getMessage().encode(errors="replace").decode(),
             **getattr(record, "fields", {}),
         }
@@ -21,8 +26,10 @@ class JsonFormatter(logging.Formatter):
         return orjson.dumps(entry).decode()
 
 
-def configure_logging(settings: Settings) -> None:
+def configure_logging(settings: Settings, worker: int | None) -> None:
+    """`worker` counts from 1, and is None in the supervisor of several."""
     handler = logging.StreamHandler()
-    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
-    handler.setFormatter(JsonFormatter() if settings.log_json else text)
+    who = f"worker {worker}" if worker else "supervisor"
+    text = logging.Formatter(f"%(asctime)s %(levelname)s [{who}] %(message)s")
+    handler.setFormatter(JsonFormatter(worker) if settings.log_json else text)
     logging.basicConfig(level=settings.log_level.upper(), handlers=[handler], force=True)

@@ -3,8 +3,7 @@
 serve run tensorserve.ray_serve:build min_replicas=2 max_replicas=8
 """
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import os
 from functools import cached_property
 from typing import Any
 
@@ -13,10 +12,7 @@ from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensorserve.http.application import create_app
-from tensorserve.kernels.errors import ModelError
-from tensorserve.kernels.runtime import Runtime, configure
-from tensorserve.service import Service
-from tensorserve.settings import Settings
+from tensorserve.settings import PREFIX, Settings
 
 
 class ReplicaOptions(BaseModel):
@@ -32,15 +28,6 @@ class ReplicaOptions(BaseModel):
     """Any of tensorserve's settings, over those in each replica's environment."""
 
 
-@asynccontextmanager
-async def _wait_for_models(service: Service) -> AsyncIterator[None]:
-    """Ray sends requests as soon as a replica has started, and never asks whether it is ready."""
-    await service.loaded.wait()
-    if not service.ready:
-        raise ModelError("a model failed to load; the replica's log names it")
-    yield
-
-
 class _ReplicaApp:
     """Travels to the replica by pickle, and only there builds what cannot."""
 
@@ -49,9 +36,7 @@ class _ReplicaApp:
 
     @cached_property
     def _app(self) -> ASGIApp:
-        settings = Settings(**self._settings)
-        configure(lambda: Runtime(settings))
-        return create_app(settings, _wait_for_models, replicated=True)
+        return create_app(Settings(**self._settings), replicated=True)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_as_bytes(message: Message) -> None:
@@ -69,7 +54,12 @@ def build(arguments: dict[str, Any]) -> Any:
     # A replica that was given a GPU must not quietly run without it.
     given = {"threads": max(1, int(options.cpus)), "device": "cuda" if options.gpus else "cpu"}
     settings = given | options.settings
-    max_requests = int(settings.get("max_requests", Settings.model_fields["max_requests"].default))
+    max_requests, drain_timeout = (
+        settings.get(
+            name, os.environ.get(PREFIX + name.upper()) or Settings.model_fields[name].default
+        )
+        for name in ("max_requests", "drain_timeout")
+    )
 
     class Replica:
         pass
@@ -83,7 +73,8 @@ def build(arguments: dict[str, Any]) -> Any:
             "max_replicas": max(options.min_replicas, options.max_replicas),
             "target_ongoing_requests": options.target_requests,
         },
-        max_ongoing_requests=max_requests,
-        max_queued_requests=max_requests,
+        max_ongoing_requests=int(max_requests),
+        max_queued_requests=int(max_requests),
+        graceful_shutdown_timeout_s=float(drain_timeout),
     )
     return deployment.bind()

@@ -1,7 +1,7 @@
 """The base of every operation's parameter model."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Annotated, Any, Self, cast
 
@@ -10,10 +10,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from tensorserve.kernels.errors import InvalidTypeError, InvalidValueError, excerpt
 
+_SMALL_ARRAY = 4096
+
 
 def plain(value: Any) -> Any:
     """Turn NumPy's scalars and small arrays into the Python values that strict types accept."""
-    if isinstance(value, np.generic | np.ndarray):
+    if isinstance(value, np.generic | np.ndarray) and value.size <= _SMALL_ARRAY:
         return value.tolist()
     return value
 
@@ -43,22 +45,23 @@ class Parameters(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as failure:
-            raise cls._explain(failure) from None
+            error = failure.errors(include_url=False, include_input=False)[0]
+            raise explain_error(error, cls.model_fields) from None
 
-    @classmethod
-    def _explain(cls, failure: ValidationError) -> InvalidValueError:
-        error = failure.errors(include_url=False, include_input=False)[0]
-        cause = error.get("ctx", {}).get("error")
-        if isinstance(cause, InvalidValueError):
-            return cause
-        field = str(error["loc"][0])[:80] if error["loc"] else None
-        if error["type"] == "extra_forbidden":
-            known = ", ".join(cls.model_fields) or "none"
-            return InvalidValueError(
-                f"unknown parameter {excerpt(field)}; the parameters are: {known}", field
-            )
-        kind = InvalidTypeError if error["type"].endswith("_type") else InvalidValueError
-        return kind(f"{field or 'a parameter name'}: {cause or error['msg']}", field)
+
+def explain_error(error: Mapping[str, Any], known: Iterable[str]) -> InvalidValueError:
+    """One of Pydantic's errors, as ours."""
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, InvalidValueError):
+        return cause
+    field = str(error["loc"][0])[:80] if error["loc"] else None
+    if error["type"] == "extra_forbidden":
+        names = ", ".join(known) or "none"
+        return InvalidValueError(
+            f"unknown parameter {excerpt(field)}; the parameters are: {names}", field
+        )
+    kind = InvalidTypeError if error["type"].endswith("_type") else InvalidValueError
+    return kind(f"{field or 'a parameter name'}: {cause or error['msg']}", field)
 
 
 _Identity = tuple[tuple[Any, ...], ...]

@@ -33,11 +33,13 @@ def wait_until(condition, seconds=60):
 
 
 class Server:
-    def __init__(self, process, port, log):
+    def __init__(self, process, port, log, tls):
         self.process, self.port, self._log = process, port, log
         self.address = f"127.0.0.1:{port}"
-        self.url = f"http://{self.address}"
-        self.client = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.url = f"{'https' if tls else 'http'}://{self.address}"
+        self.client = httpx.Client(
+            base_url=self.url, timeout=120, trust_env=False, verify=tls or False
+        )
         self.get, self.post = self.client.get, self.client.post
 
     @property
@@ -49,17 +51,26 @@ class Server:
         with suppress(httpx.TransportError):
             return self.get(path).is_success
 
+    def workers(self):
+        children = psutil.Process(self.process.pid).children()
+        return [
+            c for c in children if c.status() != "zombie" and "spawn_main" in " ".join(c.cmdline())
+        ]
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=60)
+
     def metric(self, prefix):
         lines = self.get("/metrics").text.splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(prefix))
 
 
 @contextmanager
-def launched(command, port, ready_path, environment=None, cwd=None):
+def launched(command, port, ready_path, environment=None, cwd=None, tls=None):
     with tempfile.NamedTemporaryFile() as log:
         env = os.environ | (environment or {})
         process = subprocess.Popen(command, stdout=log, stderr=log, env=env, cwd=cwd)
-        server = Server(process, port, Path(log.name))
+        server = Server(process, port, Path(log.name), tls)
         try:
             wait_until(lambda: server.answers(ready_path), 180)
             yield server
@@ -76,10 +87,15 @@ def launched(command, port, ready_path, environment=None, cwd=None):
             process.wait()
 
 
-def running_server(ready_path="/v2/health/ready", command=TENSORSERVE, **settings):
+@contextmanager
+def running_server(ready_path="/v2/health/ready", command=TENSORSERVE, tls=None, **settings):
+    """`tls` is the context with which a client trusts it."""
     port = free_port()
     environment = {f"TENSORSERVE_{name.upper()}": str(value) for name, value in settings.items()}
-    return launched([*command, "serve", "--port", str(port)], port, ready_path, environment)
+    command = [*command, "serve", "--port", str(port)]
+    with launched(command, port, ready_path, environment, tls=tls) as server:
+        server.grpc_address = f"127.0.0.1:{settings.get('grpc_port')}"
+        yield server
 
 
 def peak_megabytes(pid="self"):

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from tensorserve.settings import Settings
-from tests.processes import ROOT, running_server
+from tests.processes import ROOT, free_port, running_server
+from tools.write_settings import with_tables
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"```(python|bash)\n(.*?)```\n(?:\n```text\n(.*?)\n```)?", re.DOTALL)
@@ -24,7 +25,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with running_server(model_repository=folder / "repository", model_control=True) as running:
+    settings = {"model_control": True, "grpc_port": free_port()}
+    with running_server(model_repository=folder / "repository", **settings) as running:
         yield running
 
 
@@ -37,6 +39,7 @@ def test_examples_run_and_print_what_is_shown(page, folder, server):
     }
     for language, code, shown in EXAMPLE.findall(page.read_text()):
         code = code.replace("127.0.0.1:8000", server.address).replace("uv run ", "")
+        code = code.replace("127.0.0.1:8001", server.grpc_address)
         strict_curl = 'curl() { command curl -sS --fail-with-body "$@"; }\n'
         command = (
             [sys.executable, "-c", code]
@@ -50,6 +53,7 @@ def test_examples_run_and_print_what_is_shown(page, folder, server):
 
 def test_every_setting_is_documented():
     page = (ROOT / "docs" / "settings.md").read_text()
+    assert page == with_tables(page), "run: python -m tools.write_settings"
     assert set(re.findall(r"^\| `([A-Z_0-9]+)` \|", page, re.MULTILINE)) == set(
         map(str.upper, Settings.model_fields)
     )

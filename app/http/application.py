@@ -1,95 +1,104 @@
-"""The ASGI application."""
+"""The ASGI application: one stack of middleware over one router."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from functools import cache
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.staticfiles import StaticFiles
+from starlette.types import Lifespan
 
-from tensorserve.http import openapi, v1, v2
-from tensorserve.http.exchange import SCOPE_KEY, Reply, route
-from tensorserve.http.gateway import Gateway
-from tensorserve.kernels.operation import Declaration
-from tensorserve.models.decoding import step_model
-from tensorserve.models.repository.catalog import BUILT_IN, VOICE
-from tensorserve.models.waveflow.declarations import declarations
-from tensorserve.models.waveflow.model import BUNDLED_VOICE, newest_version
-from tensorserve.models.waveflow.storage import read_config
-from tensorserve.service import Service
+from tensorserve.dataplane.plane import DataPlane
+from tensorserve.http import guards, openapi, pages, v1, v2
+from tensorserve.http.failures import ErrorReplies
+from tensorserve.http.middleware import AccessLog, Exchanges, PathPrefix
+from tensorserve.kernels.errors import ModelError
+from tensorserve.kernels.runtime import Runtime
 from tensorserve.settings import Settings
 
-WEB = Path(__file__).parent.parent / "web"
-_PAGE_POLICY = (
-    "default-src 'self'; img-src 'self' data:; media-src 'self' blob:; frame-ancestors 'none'"
-)
-
-Hook = Callable[[Service], AbstractAsyncContextManager[object]]
-
-
-async def page(request: Request) -> Reply:
-    headers = {"content-security-policy": _PAGE_POLICY}
-    return Reply([(WEB / "index.html").read_bytes()], "text/html; charset=utf-8", headers)
+_EXPOSED_HEADERS = [
+    "Inference-Header-Content-Length",
+    "Retry-After",
+    "Server-Timing",
+    "Tensorserve-Seed",
+    "X-Request-Id",
+]
 
 
-async def metrics(request: Request) -> Reply:
-    service: Service = request.scope[SCOPE_KEY].service
-    service.sample_metrics()
-    return Reply([await asyncio.to_thread(service.metrics.render)], CONTENT_TYPE_PLAIN_0_0_4)
+def _middleware(plane: DataPlane) -> Iterator[Middleware]:
+    """The outermost first."""
+    settings = plane.settings
+    if settings.root_path:
+        yield Middleware(PathPrefix, settings.root_path)
+    yield Middleware(Exchanges, plane)
+    if settings.access_log:
+        yield Middleware(AccessLog)
+    if settings.cors_origins:
+        yield Middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=_EXPOSED_HEADERS,
+        )
+    yield Middleware(ErrorReplies)
+    if settings.allowed_hosts or guards.is_loopback(settings.host):
+        yield Middleware(guards.KnownHost, settings.allowed_hosts)
+    yield Middleware(guards.OwnOrigin, settings.cors_origins)
+    if settings.api_key:
+        yield Middleware(guards.ApiKey, settings.api_key)
 
 
-def _documented_operations() -> Iterator[tuple[str, str, Declaration[Any]]]:
-    """Nothing here comes from the repository, since the document needs no API key."""
-    for name, model in BUILT_IN.items():
-        yield f"/v1/{name}", name, model.default_operation
-    for task in declarations(read_config(newest_version(BUNDLED_VOICE))):
-        yield f"/v1/models/{{name}}/{task.name}", VOICE, task
-    yield "/v1/models/{name}/decode", "gru", step_model.DECODE
-
-
-async def _leave_to_gateway(request: Request, error: Exception) -> NoReturn:
+async def _leave_to_middleware(request: Request, error: Exception) -> NoReturn:
     raise error
 
 
-def create_app(settings: Settings, hook: Hook = nullcontext, replicated: bool = False) -> FastAPI:
-    """`hook` is entered for as long as the application runs."""
-    service = Service(settings, replicated or settings.workers > 1)
+def application(plane: DataPlane, lifespan: Lifespan[FastAPI] | None = None) -> FastAPI:
+    """HTTP for a data plane that someone else runs."""
+    otel = plane.settings.otel
+    app = FastAPIOffline(
+        title="tensorserve",
+        docs_url=None,
+        redoc_url=None,
+        static_url="/docs-static",
+        # Routes are tried in order, so those that carry the load come first.
+        routes=[*v2.TENSOR_ROUTES, *v1.TENSOR_ROUTES],
+        middleware=list(_middleware(plane)),
+        lifespan=lifespan,
+        exception_handlers={HTTPException: _leave_to_middleware},
+        telemetry={"tracing": otel, "metrics": False, "logs": False, "auto_configure": otel},
+    )
+    for router in (v2.router, v1.router, pages.router):
+        app.include_router(router)
+    app.mount("/static", StaticFiles(directory=pages.WEB, follow_symlink=True))
+    app.openapi = cache(lambda: openapi.document(app.routes))  # type: ignore[method-assign]
+    return app
+
+
+def create_app(settings: Settings, replicated: bool = False) -> FastAPI:
+    """An application with a data plane of its own, for any ASGI server.
+
+    A replica gets requests as soon as it has started and is never asked whether it is ready, so
+    it starts only once its models have loaded.
+    """
+    plane = DataPlane(settings, Runtime(settings), replicated=replicated)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        tasks = [asyncio.create_task(each) for each in (service.load(), service.keep_house())]
-        async with hook(service):
+        async with plane.running():
+            if replicated:
+                await plane.store.started.wait()
+                if plane.store.broken:
+                    raise ModelError(
+                        f"cannot load {plane.store.broken}; the replica's log says why"
+                    )
             yield
-        for task in tasks:
-            task.cancel()
 
-    # Routes are tried in order, so those that carry the load come first.
-    routes = [*v2.INFER_ROUTES, *v1.ROUTES, *v2.ROUTES, route("GET", "/metrics", metrics)]
-    app = FastAPIOffline(
-        title="tensorserve",
-        redoc_url=None,
-        static_url="/docs-static",
-        routes=[*routes, route("GET", "/", page)],
-        lifespan=lifespan,
-        exception_handlers={HTTPException: _leave_to_gateway},
-        swagger_ui_parameters={"validatorUrl": None},
-        telemetry={
-            "tracing": settings.otel,
-            "metrics": False,
-            "logs": False,
-            "auto_configure": settings.otel,
-        },
-    )
-    app.mount("/static", StaticFiles(directory=WEB, follow_symlink=True))
-    # Tracing names its spans in the router, so with it every request has to pass there.
-    direct = [each for each in routes if each.methods == {"POST"} and not settings.otel]
-    app.add_middleware(Gateway, service, direct)
-    app.openapi = cache(lambda: openapi.document(_documented_operations(), routes))  # type: ignore[method-assign]
-    return app
+    return application(plane, lifespan)

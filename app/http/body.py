@@ -1,22 +1,18 @@
 """Receiving a request's body within the limits on size and time."""
 
-import time
 import zlib
-from typing import Any
 
 import numpy as np
-from starlette.requests import Request
 from starlette.types import Receive
 
-from tensorserve.codecs.json_document import parse_object
+from tensorserve.dataplane.inference import Inference
 from tensorserve.errors import DisconnectedError, UnreadableError
-from tensorserve.http.exchange import SCOPE_KEY, Exchange
+from tensorserve.http.exchange import Exchange
 from tensorserve.kernels.errors import LimitError, excerpt
-from tensorserve.scheduling.admission import Ticket
 from tensorserve.settings import Settings
 
 _ALIGNMENT = 64
-_SMALL_JSON_BYTES = 2**17
+_SMALL_BYTES = 2**17
 _INFLATE_STEP = 4096
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
@@ -42,38 +38,39 @@ def check_inflated_size(size: int, settings: Settings) -> None:
 
 
 async def receive_body(
-    exchange: Exchange, ticket: Ticket, receive: Receive, all_json: bool, aligned_at: int = 0
+    exchange: Exchange, inference: Inference, receive: Receive, all_json: bool, aligned_at: int = 0
 ) -> memoryview:
-    """The byte at `aligned_at` lands on an aligned address, so a tensor there is used in place."""
-    settings = exchange.service.settings
+    """The byte at `aligned_at` lands on an aligned address, so a tensor there is used in place.
 
-    def allow(total: int, more: int) -> None:
-        if total > settings.max_body_bytes:
-            raise LimitError("the body in bytes", total, "max_body_bytes", settings.max_body_bytes)
+    Memory is reserved as the bytes arrive, so a length that is only declared takes none.
+    """
+    settings = inference.settings
+
+    def check(size: int) -> None:
+        if size > settings.max_body_bytes:
+            raise LimitError("the body in bytes", size, "max_body_bytes", settings.max_body_bytes)
         if all_json:
-            check_json_size("the request's JSON", total, settings)
-        ticket.reserve(more)
+            check_json_size("the request's JSON", size, settings)
 
     declared = int(exchange.headers.get(b"content-length", 0))
-    allow(declared, declared)
-    start, received = time.monotonic(), 0
+    check(declared)
+    inference.check_room(declared)
+    received = 0
     buffer: memoryview | None = None
     chunks = []
     while True:
-        behind = min(time.monotonic(), start + received / settings.min_transfer_rate)
-        message = await ticket.transfer(receive(), behind + settings.transfer_timeout)
+        message = await inference.receive(receive(), received)
         if message["type"] == "http.disconnect":
             raise DisconnectedError("the client left during the upload")
-        if ticket.stop_reason:
-            raise ticket.stop_reason
         chunk = message.get("body", b"")
-        if 0 < len(chunk) == declared <= _SMALL_JSON_BYTES and not message.get("more_body"):
+        inference.reserve(len(chunk) * (1 if declared else 2))
+        if 0 < len(chunk) == declared <= _SMALL_BYTES and not message.get("more_body"):
             return memoryview(chunk)
         if declared:
             buffer = buffer or _aligned_buffer(declared, aligned_at)
             buffer[received : received + len(chunk)] = chunk
         else:
-            allow(received + len(chunk), 2 * len(chunk))
+            check(received + len(chunk))
             chunks.append(chunk)
         received += len(chunk)
         if not message.get("more_body"):
@@ -87,7 +84,7 @@ def _aligned_buffer(size: int, aligned_at: int) -> memoryview:
     return memory.data[offset : offset + size]
 
 
-def inflate(body: memoryview, encoding: str, settings: Settings, ticket: Ticket) -> memoryview:
+def inflate(body: memoryview, encoding: str, inference: Inference) -> memoryview:
     """Inflate twice: first only to count, so that a bomb is refused without taking memory."""
     if encoding not in _WINDOW_BITS:
         raise UnreadableError(f"the Content-Encoding {excerpt(encoding)} is not gzip or deflate")
@@ -95,22 +92,12 @@ def inflate(body: memoryview, encoding: str, settings: Settings, ticket: Ticket)
     try:
         for start in range(0, len(body), _INFLATE_STEP):
             size += len(inflater.decompress(body[start : start + _INFLATE_STEP]))
-            check_inflated_size(size, settings)
+            check_inflated_size(size, inference.settings)
             if inflater.unused_data:
                 break
     except zlib.error as error:
         raise UnreadableError(f"the body is not valid {encoding}: {error}") from None
     if not inflater.eof or inflater.unused_data or start + _INFLATE_STEP < len(body):
         raise UnreadableError(f"the body is not one whole {encoding} stream")
-    ticket.reserve(size)
+    inference.reserve(size)
     return memoryview(zlib.decompress(body, _WINDOW_BITS[encoding], max(size, 1)))
-
-
-async def receive_small_json(request: Request) -> dict[str, Any]:
-    """The body of a route that takes no tensors. An empty one is an empty object."""
-    exchange: Exchange = request.scope[SCOPE_KEY]
-    exchange.ticket = exchange.service.admission.admit()
-    body = await receive_body(exchange, exchange.ticket, request.receive, all_json=True)
-    if len(body) > _SMALL_JSON_BYTES:
-        raise UnreadableError(f"this route takes at most {_SMALL_JSON_BYTES} bytes")
-    return parse_object(body, exchange.service.settings.max_nesting) if body else {}

@@ -1,29 +1,13 @@
-"""Every failure as a status, a bounded reason and the one error form."""
+"""Middleware that turns every failure into the one error form."""
 
-import logging
-
+import orjson
 from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tensorserve import errors
-from tensorserve.http.exchange import Exchange, Reply
-from tensorserve.kernels import errors as kernel_errors
+from tensorserve.errors import DisconnectedError, Failure, describe_failure
+from tensorserve.http.exchange import JSON, SCOPE_KEY, Exchange
 
-logger = logging.getLogger("tensorserve")
-
-_KINDS: dict[type[BaseException], tuple[int, str]] = {
-    errors.UnreadableError: (400, "unreadable"),
-    kernel_errors.ModelError: (400, "model"),
-    errors.UnauthorizedError: (401, "unauthorized"),
-    errors.SwitchedOffError: (403, "switched_off"),
-    kernel_errors.NotFoundError: (404, "not_found"),
-    errors.SlowTransferError: (408, "slow_transfer"),
-    kernel_errors.LimitError: (413, "limit"),
-    MemoryError: (413, "limit"),
-    kernel_errors.InvalidValueError: (422, "invalid"),
-    errors.DisconnectedError: (499, "disconnected"),
-    errors.BusyError: (503, "busy"),
-    errors.DeadlineError: (504, "deadline"),
-}
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     408: {"connection": "close"},
@@ -31,30 +15,40 @@ _HEADERS = {
 }
 
 
-def _text(value: str) -> str:
-    # A caller's text may hold lone surrogates, which JSON cannot.
-    return value.encode(errors="replace").decode()
+class BrokenResponseError(Exception):
+    """Makes the server drop the connection, so that a response cut short cannot look whole."""
 
 
-def failure_reply(error: BaseException, exchange: Exchange, path: str) -> Reply:
-    status, reason = next(
-        (_KINDS[kind] for kind in type(error).__mro__ if kind in _KINDS), (500, "internal")
-    )
-    message, headers = str(error), _HEADERS.get(status, {})
+class ErrorReplies:
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self.app(scope, receive, send)
+            return
+        except Exception as error:
+            if scope["type"] != "http":
+                raise
+            exchange: Exchange = scope[SCOPE_KEY]
+            exchange.failure = failure = _describe(error, exchange)
+            headers = getattr(error, "headers", None) or _HEADERS.get(failure.status)
+            if exchange.status:
+                if isinstance(error, DisconnectedError):
+                    return
+                message = f"request {exchange.request_id} was cut short: {failure.message}"
+                raise BrokenResponseError(message) from None
+        # Outside the handler, where the error's frames no longer keep the request's tensors.
+        body = orjson.dumps({"error": failure.message, "field": failure.field})
+        await Response(body, failure.status, headers, JSON)(scope, receive, send)
+
+
+def _describe(error: Exception, exchange: Exchange) -> Failure:
+    recorded = exchange.inference.failure if exchange.inference else None
     if isinstance(error, HTTPException):
-        status, reason, headers = error.status_code, "no_route", dict(error.headers or {})
-        message = f"{error.detail}; /docs lists the routes"
-    elif isinstance(error, MemoryError):
-        message = "the request needs more memory than the server has; ask for less"
-    elif status == 500:
-        logger.error("Request %s failed", exchange.request_id, exc_info=error)
-        message = (
-            f"internal error; the server's log has the details under the id {exchange.request_id}"
-        )
-    elif status == 422 and path.startswith("/v2"):
-        status = 400
-    exchange.failure = reason
-    field = getattr(error, "field", None)
-    reply = Reply.json({"error": _text(message), "field": field and _text(field)}, status)
-    reply.headers |= headers
-    return reply
+        failure = Failure(error.status_code, "no_route", f"{error.detail}; /docs lists the routes")
+    else:
+        failure = describe_failure(error, exchange.request_id, exchange.invalid_status)
+    if not recorded:
+        exchange.plane.record_failure(failure, error, exchange.request_id)
+    return failure

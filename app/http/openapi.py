@@ -1,17 +1,22 @@
-"""The OpenAPI document, made from the operations' declarations."""
+"""The OpenAPI document: FastAPI's for its own routes, and ours for those with tensors."""
 
 import re
-from collections.abc import Iterable
-from importlib.metadata import version
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from starlette.routing import Route
+from fastapi.openapi.utils import get_openapi
+from pydantic import TypeAdapter
+from starlette.routing import BaseRoute
 
-from tensorserve.codecs.protocol_tensors import DTYPES
+from tensorserve.codecs.dtypes import DTYPES_BY_NAME
+from tensorserve.http import v1, v2
 from tensorserve.http.exchange import JSON
-from tensorserve.http.v1_codec import DTYPE_NAMES, NPY, NPZ, WAV
-from tensorserve.kernels.contraction.explanation import PlanParameters
+from tensorserve.http.json_route import ERRORS
+from tensorserve.http.v1_codec import NPY, NPZ, WAV
 from tensorserve.kernels.operation import Declaration, TensorSpec
+from tensorserve.models.repository.catalog import BUILT_IN
+from tensorserve.models.repository.kinds import documented_tasks
+from tensorserve.protocol import management, schema
 
 Schema = dict[str, Any]
 
@@ -34,54 +39,36 @@ _COMPONENTS: Schema = {
         "anyOf": [{"type": "array", "items": {"anyOf": [*_SCALARS, {"type": "array"}]}}, *_SCALARS],
     },
     "TensorObject": _object(
-        {"dtype": {"enum": list(DTYPE_NAMES)}, "shape": _SHAPE, "data": _reference("Data")},
+        {"dtype": {"enum": list(DTYPES_BY_NAME)}, "shape": _SHAPE, "data": _reference("Data")},
         ["data"],
     )
     | {"additionalProperties": False},
     "Tensor": {"anyOf": [_reference("TensorObject"), _reference("Data")]},
-    "Error": _object(
-        {"error": {"type": "string"}, "field": {"type": ["string", "null"]}}, ["error"]
-    ),
 }
-_ERRORS = {
-    status: {"description": text, "content": {JSON: {"schema": _reference("Error")}}}
-    for status, text in {
-        "400": "Unreadable body; any invalid request on /v2",
-        "401": "No or wrong API key",
-        "403": "The route is switched off",
-        "404": "No such model",
-        "408": "The upload was too slow",
-        "413": "Over a limit; the message names the setting",
-        "422": "An invalid value on /v1",
-        "503": "Full, loading or draining",
-        "504": "The deadline passed",
-    }.items()
+_EXAMPLE_MODEL = "avg_pool3d"
+_INFER_EXAMPLE = {
+    "inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 1, 1, 2], "data": [1, 2]}],
+    "parameters": {"kernel_size": "1,1,2"},
 }
-_PROTOCOL_TENSOR = {
-    "name": {"type": "string"},
-    "datatype": {"enum": list(DTYPES)},
-    "shape": _SHAPE,
-    "data": _reference("Data"),
-    "parameters": {"type": "object"},
-}
-_INFER_BODY = {
-    "schema": _object(
-        {
-            "id": {"type": "string"},
-            "parameters": {"type": "object"},
-            "inputs": {
-                "type": "array",
-                "items": _object(_PROTOCOL_TENSOR, ["name", "datatype", "shape"]),
-            },
-            "outputs": {"type": "array", "items": _object({"name": {"type": "string"}}, ["name"])},
-        },
-        ["inputs"],
-    ),
-    "example": {
-        "inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 1, 1, 2], "data": [1, 2]}],
-        "parameters": {"kernel_size": "1,1,2"},
-    },
-}
+
+
+def _post(
+    tag: str, summary: str, given: Schema, made: Schema, query: Sequence[Schema] = ()
+) -> Schema:
+    errors = {
+        str(status): {
+            "description": each["description"],
+            "content": {JSON: {"schema": _reference("Error")}},
+        }
+        for status, each in ERRORS.items()
+    }
+    return {
+        "tags": [tag],
+        "summary": summary,
+        "parameters": list(query),
+        "requestBody": {"required": True, "content": given},
+        "responses": {"200": {"description": "The result", "content": made}, **errors},
+    }
 
 
 def _tensor_schema(spec: TensorSpec) -> Schema:
@@ -93,21 +80,7 @@ def _tensor_schema(spec: TensorSpec) -> Schema:
     return (grouped[spec.group] if spec.group else tensor) | {"description": spec.description}
 
 
-def _path_parameters(path: str, model: str) -> list[Schema]:
-    examples = {"name": model, "version": "1"}
-    return [
-        {
-            "name": name,
-            "in": "path",
-            "required": True,
-            "schema": {"type": "string"},
-            "example": examples[name],
-        }
-        for name in re.findall(r"{(\w+)}", path)
-    ]
-
-
-def _describe(path: str, model: str, operation: Declaration[Any]) -> Schema:
+def _describe(operation: Declaration[Any]) -> Schema:
     parameters = operation.parameters.model_json_schema()
     request = _object(
         {spec.name: _tensor_schema(spec) for spec in operation.inputs} | parameters["properties"],
@@ -144,45 +117,67 @@ def _describe(path: str, model: str, operation: Declaration[Any]) -> Schema:
         }
         for name, schema in parameters["properties"].items()
     ]
-    return {
-        "tags": ["v1"],
-        "summary": operation.summary,
-        "parameters": _path_parameters(path, model) + query,
-        "requestBody": {"required": True, "content": given},
-        "responses": {"200": {"description": "The result", "content": made}, **_ERRORS},
-    }
+    return _post("v1", operation.summary, given, made, query)
 
 
-def document(
-    operations: Iterable[tuple[str, str, Declaration[Any]]], routes: Iterable[Route]
-) -> Schema:
-    """`operations` gives each path with an example model; `routes` are listed with less detail."""
-    paths: Schema = {
-        path: {"post": _describe(path, model, operation)} for path, model, operation in operations
+def _describe_any_model() -> Schema:
+    def by_name(tensor: str) -> Schema:
+        return {"schema": {"type": "object", "additionalProperties": _reference(tensor)}}
+
+    binary = {NPY: _BINARY, NPZ: _BINARY}
+    given = {JSON: by_name("Tensor") | {"example": {"x": [2, 3]}}}
+    summary = "Run an ONNX model on its inputs by name"
+    return _post("v1", summary, given | binary, {JSON: by_name("TensorObject")} | binary)
+
+
+def _describe_protocol() -> Schema:
+    binary = {"application/octet-stream": _BINARY}
+    given = {JSON: {"schema": _reference("InferRequest"), "example": _INFER_EXAMPLE}}
+    made = {JSON: {"schema": _reference("InferResponse")}}
+    return _post("v2", "Run any model or operation", given | binary, made | binary)
+
+
+def _tensor_routes() -> Iterator[tuple[str, str, Schema]]:
+    """Each path with an example model. None is the repository's, since this needs no API key."""
+    for name, model in BUILT_IN.items():
+        yield f"/v1/{name}", name, _describe(model.default_operation)
+    for path in v1.MODEL_PATHS:
+        for name, task in documented_tasks():
+            yield f"{path}/{task.name}", name, _describe(task)
+        yield f"{path}/infer", "square", _describe_any_model()
+    for path in v2.MODEL_PATHS:
+        yield f"{path}/infer", _EXAMPLE_MODEL, _describe_protocol()
+
+
+def _name_path_parameters(path: str, entry: Schema, model: str) -> None:
+    examples = {"name": model, "version": "1"}
+    entry["parameters"] = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        | {"example": examples[name]}
+        for name in re.findall(r"{(\w+)}", path)
+    ] + [each for each in entry.get("parameters", ()) if each["in"] != "path"]
+
+
+def document(routes: Sequence[BaseRoute]) -> Schema:
+    made = get_openapi(title="tensorserve", version=management.SERVER.version, routes=routes)
+    for path, methods in made["paths"].items():
+        for entry in methods.values():
+            _name_path_parameters(path, entry, _EXAMPLE_MODEL)
+    paths = {}
+    for path, model, entry in _tensor_routes():
+        _name_path_parameters(path, entry, model)
+        paths[path] = {"post": entry}
+    messages = TypeAdapter(schema.InferRequest | schema.InferResponse).json_schema(
+        ref_template=_reference("{model}")["$ref"]
+    )
+    components = {
+        "schemas": _COMPONENTS | messages["$defs"] | made["components"]["schemas"],
+        "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
     }
-    plan_example = {"equation": "ab,bc,cd->ad", "shapes": [[64, 4], [4, 64], [64, 8]]}
-    bodies = {
-        "infer": _INFER_BODY,
-        "plan": {"schema": PlanParameters.model_json_schema(), "example": plan_example},
-    }
-    for route in routes:
-        if route.path in paths or "{task}" in route.path:
-            continue
-        entry: Schema = {
-            "tags": [route.path.split("/")[1]],
-            "parameters": _path_parameters(route.path, "avg_pool3d"),
-            "responses": {"200": {"description": "Success"}, **_ERRORS},
-        }
-        if body := bodies.get(route.path.rpartition("/")[2]):
-            entry["requestBody"] = {"required": True, "content": {JSON: body}}
-        paths[route.path] = {"post" if "POST" in (route.methods or ()) else "get": entry}
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "tensorserve", "version": version("tensorserve")},
-        "paths": paths,
-        "components": {
-            "schemas": _COMPONENTS,
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
-        },
+    return made | {
+        # Relative to this document, so that it holds under any prefix.
+        "servers": [{"url": "."}],
+        "paths": paths | made["paths"],
+        "components": components,
         "security": [{}, {"key": []}],
     }

@@ -1,71 +1,76 @@
 """The routes of /v1."""
 
 import asyncio
-import json
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Annotated
 
-from starlette.requests import Request
-from starlette.routing import Route
+from fastapi import Body
+from pydantic import BaseModel, Field
 
-from tensorserve.codecs.json_document import plain
-from tensorserve.http.body import receive_small_json
-from tensorserve.http.exchange import SCOPE_KEY, Reply, route
-from tensorserve.http.v1_codec import V1Inference
-from tensorserve.kernels.contraction.explanation import PlanParameters, explain
-from tensorserve.kernels.errors import NotFoundError, excerpt
-from tensorserve.kernels.runtime import get_runtime
-from tensorserve.models.repository.catalog import BUILT_IN
-from tensorserve.models.repository.served import ServedModel
+from tensorserve.http.exchange import CurrentExchange
+from tensorserve.http.json_route import json_router
+from tensorserve.http.tensor_route import tensor_route
+from tensorserve.http.v1_codec import V1Codec
+from tensorserve.kernels.contraction.explanation import (
+    EinsumPlan,
+    PlanParameters,
+    explain,
+)
+from tensorserve.models.repository.catalog import BUILT_IN, Entry
 
-
-async def run_built_in(model: ServedModel, request: Request) -> Reply:
-    return await V1Inference(request, model, model.default_operation).answer()
-
-
-async def run_task(request: Request) -> Reply:
-    path = request.path_params
-    model = await request.scope[SCOPE_KEY].service.model(path["name"], path.get("version"))
-    if path["task"] not in model.operations:
-        raise NotFoundError(
-            f"the model {excerpt(model.name)} cannot {excerpt(path['task'])}; "
-            f"it can: {', '.join(model.operations)}"
-        )
-    return await V1Inference(request, model, model.operations[path["task"]]).answer()
-
-
-async def plan_einsum(request: Request) -> Reply:
-    parameters = PlanParameters.check(plain(await receive_small_json(request)))
-    # Not orjson, which stops at 64 bits: the cost of an absurd contraction does not.
-    return Reply([json.dumps(await asyncio.to_thread(explain, parameters)).encode()])
-
-
-async def list_models(request: Request) -> Reply:
-    service = request.scope[SCOPE_KEY].service
-    await service.loaded.wait()
-    models: list[dict[str, Any]] = []
-    for name, entry in service.repository.served().items():
-        latest = next(reversed(entry.versions.values()), None)
-        models.append(
-            {
-                "name": name,
-                "versions": list(entry.versions),
-                "platform": latest.platform if latest else None,
-                "tasks": list(latest.operations) if latest else [],
-                "reason": entry.reason,
-            }
-        )
-    device = get_runtime().device
-    return Reply.json({"device": device.name, "device_reason": device.reason, "models": models})
-
-
-ROUTES: list[Route] = [
-    *(
-        route("POST", f"/v1/{name}", partial(run_built_in, model))
-        for name, model in BUILT_IN.items()
-    ),
-    route("POST", "/v1/models/{name}/{task}", run_task),
-    route("POST", "/v1/models/{name}/versions/{version}/{task}", run_task),
-    route("POST", "/v1/einsum/plan", plan_einsum),
-    route("GET", "/v1/models", list_models),
+MODEL_PATHS = "/v1/models/{name}", "/v1/models/{name}/versions/{version}"
+TENSOR_ROUTES = [
+    *(tensor_route(f"/v1/{name}", V1Codec, model) for name, model in BUILT_IN.items()),
+    *(tensor_route(f"{path}/{{task}}", V1Codec) for path in MODEL_PATHS),
 ]
+_PLAN_EXAMPLE = {"equation": "ab,bc,cd->ad", "shapes": [[64, 4], [4, 64], [64, 8]]}
+_LISTING_PATIENCE_SECONDS = 20
+
+router = json_router("v1")
+
+
+class ListedModel(BaseModel):
+    name: str
+    versions: list[str]
+    platform: str | None
+    tasks: list[str]
+    reason: str = Field(description="Why it, or one of its versions, is not served.")
+
+
+class Listing(BaseModel):
+    device: str
+    device_reason: str
+    models: list[ListedModel]
+
+
+@router.post("/v1/einsum/plan", summary="Give a contraction's order and cost")
+async def plan_einsum(
+    exchange: CurrentExchange,
+    parameters: Annotated[
+        PlanParameters, Body(openapi_examples={"chain": {"value": _PLAN_EXAMPLE}})
+    ],
+) -> EinsumPlan:
+    assert exchange.inference
+    planning = partial(explain, parameters, exchange.plane.runtime)
+    return await exchange.inference.compute(parameters.work, planning)
+
+
+@router.get("/v1/models", summary="List the models and the device")
+async def list_models(exchange: CurrentExchange) -> Listing:
+    store, device = exchange.plane.store, exchange.plane.runtime.device
+    if not store.started.is_set():
+        with exchange.begin(), suppress(TimeoutError):
+            await asyncio.wait_for(store.started.wait(), _LISTING_PATIENCE_SECONDS)
+    entries = dict.fromkeys(sorted(store.held), Entry(reason="loading")) | store.catalog.entries
+    models = [
+        ListedModel(
+            name=name,
+            versions=list(entry.versions),
+            platform=latest.platform if (latest := store.peek(name)) else None,
+            tasks=list(latest.operations) if latest else [],
+            reason=entry.reason or "; ".join(entry.failed.values()),
+        )
+        for name, entry in entries.items()
+    ]
+    return Listing(device=device.name, device_reason=device.reason, models=models)

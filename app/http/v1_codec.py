@@ -1,31 +1,39 @@
 """Requests and responses of /v1: JSON, .npy, .npz and audio."""
 
 import io
-import math
+from collections.abc import AsyncGenerator
 from functools import lru_cache
 from typing import Any
 from urllib.parse import parse_qs
 
 import numpy as np
-from starlette.requests import Request
+from starlette.types import Scope
 
 from tensorserve.codecs import json_tensors, npy
+from tensorserve.codecs.dtypes import DTYPE_NAMES, DTYPES_BY_NAME
 from tensorserve.codecs.json_document import Numbers, plain
-from tensorserve.codecs.protocol_tensors import DTYPES
 from tensorserve.codecs.shapes import declared_shape
 from tensorserve.codecs.text_parameters import from_text
-from tensorserve.http.body import check_inflated_size, check_json_size
-from tensorserve.http.exchange import JSON, SCOPE_KEY, Reply
-from tensorserve.http.inference import IN_PLACE_BYTES, Decoded, Inference
+from tensorserve.dataplane.codec import Call
+from tensorserve.dataplane.inference import Inference
+from tensorserve.http.body import check_inflated_size
+from tensorserve.http.exchange import JSON, Exchange
+from tensorserve.http.reply import Reply, StreamedReply
+from tensorserve.http.tensor_route import (
+    WORK_PER_PACKED_BYTE,
+    WORK_PER_PARSED_BYTE,
+    HttpCodec,
+    with_seed,
+)
 from tensorserve.kernels.arrays import Array, DType
-from tensorserve.kernels.errors import InvalidTypeError, InvalidValueError, excerpt
-from tensorserve.kernels.operation import Job, Operation, Results, TensorSpec
-from tensorserve.models.audio import read_audio, wav_bytes
+from tensorserve.kernels.errors import InvalidTypeError, InvalidValueError, NotFoundError, excerpt
+from tensorserve.kernels.operation import Job, Results, TensorSpec
+from tensorserve.models.audio import pcm16, read_audio, wav_bytes, wav_header
 from tensorserve.models.repository.served import ServedModel
+from tensorserve.protocol.codec import WORK_PER_BINARY_BYTE
 
 NPY, NPZ, WAV = "application/x-npy", "application/x-npz", "audio/wav"
-DTYPE_NAMES = {("string" if dtype.hasobject else dtype.name): dtype for dtype in DTYPES.values()}
-_NAMES = {dtype: name for name, dtype in DTYPE_NAMES.items()}
+_MAX_LISTED = 4096
 _FORMS = {
     NPY: NPY,
     NPZ: NPZ,
@@ -66,10 +74,10 @@ def _read_tensor(value: Any, name: str, wanted: DType | None) -> Array:
             name,
         )
     if "dtype" in value:
-        wanted = DTYPE_NAMES.get(value["dtype"]) if isinstance(value["dtype"], str) else None
+        wanted = DTYPES_BY_NAME.get(value["dtype"]) if isinstance(value["dtype"], str) else None
         if wanted is None:
             raise InvalidTypeError(
-                f"the dtype of {name} must be one of: {', '.join(DTYPE_NAMES)}", name
+                f"the dtype of {name} must be one of: {', '.join(DTYPES_BY_NAME)}", name
             )
     shape = declared_shape(plain(value["shape"]), name) if "shape" in value else None
     return json_tensors.read_data(value["data"], wanted, shape, name)
@@ -77,8 +85,10 @@ def _read_tensor(value: Any, name: str, wanted: DType | None) -> Array:
 
 def _read_input(value: Any, spec: TensorSpec) -> dict[str, Array]:
     if spec.group == "list":
-        items = value.rows() if isinstance(value, Numbers) and value.shape[0] <= 256 else value
-        if not isinstance(items, list) or len(items) > 256:
+        items = (
+            value.rows() if isinstance(value, Numbers) and value.shape[0] <= _MAX_LISTED else value
+        )
+        if not isinstance(items, list) or len(items) > _MAX_LISTED:
             raise InvalidTypeError(f"{spec.name} must be a short list of tensors", spec.name)
         return {str(i): _read_tensor(item, spec.name, spec.dtype) for i, item in enumerate(items)}
     if spec.group == "dict":
@@ -91,34 +101,49 @@ def _read_input(value: Any, spec: TensorSpec) -> dict[str, Array]:
     return {spec.name: _read_tensor(value, spec.name, spec.dtype)}
 
 
-class V1Inference(Inference):
-    def __init__(self, request: Request, model: ServedModel, operation: Operation[Any]) -> None:
-        super().__init__(request.scope[SCOPE_KEY], model, request.receive)
-        self.operation, self.query = operation, request.scope["query_string"]
-        self.given = self.exchange.header(b"content-type").partition(";")[0].strip().lower()
-        self.wanted = _preferred_form(self.exchange.header(b"accept")[:500])
-        self.json_reply = self.wanted == JSON
-        self.all_json = self.given not in (NPY, NPZ) and not self.given.startswith("audio/")
-        if not self.all_json:
-            # Only a .npy is read in place; the others may expand a thousandfold.
-            self.brief_bytes = IN_PLACE_BYTES if self.given == NPY else 0
+class V1Codec(HttpCodec):
+    def __init__(self, exchange: Exchange, inference: Inference, scope: Scope) -> None:
+        super().__init__(exchange, inference, scope)
+        self._task, self._query = scope["path_params"].get("task"), scope["query_string"]
+        self._given = exchange.header(b"content-type").partition(";")[0].strip().lower()
+        self._wanted = _preferred_form(exchange.header(b"accept")[:500])
+        self.json_reply = self._wanted == JSON
+        self.all_json = self._given not in (NPY, NPZ) and not self._given.startswith("audio/")
 
-    def decode(self, body: memoryview) -> Decoded:
-        operation = self.operation
+    def take(self, model: ServedModel, body: memoryview) -> None:
+        super().take(model, body)
+        if self._task and self._task not in model.operations:
+            raise NotFoundError(
+                f"the model {excerpt(model.name)} cannot {excerpt(self._task)}; "
+                f"it can: {', '.join(model.operations)}"
+            )
+        self._operation = model.operations[self._task] if self._task else model.default_operation
+        if self._wanted == WAV and not self._audio_output():
+            raise InvalidValueError(
+                f"{self._operation.name} makes no audio; accept JSON, {NPY} or {NPZ}"
+            )
+
+    def _work_of(self, body_bytes: int) -> float:
+        if self.all_json:
+            return body_bytes * WORK_PER_PARSED_BYTE
+        return body_bytes * (WORK_PER_BINARY_BYTE if self._given == NPY else WORK_PER_PACKED_BYTE)
+
+    def _decode(self, body: memoryview) -> Call:
+        operation = self._operation
         tensors: dict[str, Array] = {}
         parameters: dict[str, Any] = {}
         if self.all_json:
             specs = {spec.name: spec for spec in operation.inputs}
-            for name, value in self.parse_json(body).items():
+            for name, value in self._parse_json(body).items():
                 if name not in specs:
                     parameters[name] = plain(value)
                 elif value is not None:
                     tensors |= _read_input(value, specs[name])
-        elif self.given == NPZ:
+        elif self._given == NPZ:
             tensors = npy.read_npz(body, self._allow_inflated)
             for name in tensors.keys() & operation.parameters.model_fields.keys():
                 parameters[name] = tensors.pop(name)
-        elif self.given == NPY:
+        elif self._given == NPY:
             name = next(iter(operation.named_inputs), "input")
             tensors[name] = npy.read_npy(body, name)
         elif operation.inputs and operation.inputs[0].audio:
@@ -129,17 +154,17 @@ class V1Inference(Inference):
             raise InvalidValueError(
                 f"{operation.name} takes no audio file; send JSON, .npy or .npz"
             )
-        if self.query:
+        if self._query:
             self._add_query(parameters)
-        return Decoded(operation, tensors, parameters)
+        return Call(operation, tensors, parameters)
 
     def _allow_inflated(self, total: int, more: int) -> None:
-        check_inflated_size(total, self.settings)
-        self.ticket.reserve(2 * more)
+        check_inflated_size(total, self._settings)
+        self._inference.reserve(2 * more)
 
     def _add_query(self, parameters: dict[str, Any]) -> None:
-        types = self.operation.parameter_types
-        for name, text in _query_texts(self.query):
+        types = self._operation.parameter_types
+        for name, text in _query_texts(self._query):
             value = from_text(text, types.get(name, set()))
             if name in parameters and not np.array_equal(parameters[name], value):
                 raise InvalidValueError(
@@ -148,45 +173,38 @@ class V1Inference(Inference):
             parameters[name] = value
 
     def _audio_output(self) -> str | None:
-        return next((spec.name for spec in self.operation.outputs if spec.audio), None)
+        return next((spec.name for spec in self._operation.outputs if spec.audio), None)
 
-    def check(self, job: Job) -> None:
-        if self.wanted == WAV and not self._audio_output():
-            raise InvalidValueError(
-                f"{self.operation.name} makes no audio; accept JSON, {NPY} or {NPZ}"
-            )
-
-    def encode(self, job: Job, results: Results) -> Reply:
-        facts = {name: job.scalars.get(name) for name in self.operation.reports}
-        if self.wanted == WAV:
+    def _encode(self, job: Job, results: Results) -> Reply:
+        scalars = {name: job.scalars.get(name) for name in self._operation.reports}
+        if self._wanted == JSON:
+            tensors = {
+                name: {
+                    "dtype": DTYPE_NAMES[array.dtype],
+                    "shape": array.shape,
+                    "data": self._json_data(array),
+                }
+                for name, array in results.items()
+            }
+            return Reply([self._json_text(tensors | scalars)])
+        if self._wanted == WAV:
             audio = results[self._audio_output() or ""]
             if audio.ndim == 2 and len(audio) > 1:
                 raise InvalidValueError(
                     f"a WAV holds one item, not a batch of {len(audio)}; accept {NPY}"
                 )
             return Reply([wav_bytes(audio.ravel(), job.scalars["sample_rate"])], WAV)
-        if self.wanted != JSON:
-            if any(array.dtype.hasobject for array in results.values()):
-                raise InvalidValueError(
-                    "strings cannot be written as .npy without pickle; accept JSON"
-                )
-            if self.wanted == NPY:
-                return Reply(npy.write_npy(next(iter(results.values()))), NPY)
-            scalars = {name: np.array(fact) for name, fact in facts.items() if fact is not None}
-            return Reply(npy.write_npz(results | scalars), NPZ)
-        document: dict[str, Any] = {}
-        for name, array in results.items():
-            # An empty tensor's nested form can still be huge.
-            check_json_size(
-                "the result as JSON",
-                2 * math.prod(array.shape[: (*array.shape, 0).index(0)]),
-                self.settings,
-            )
-            document[name] = {
-                "dtype": _NAMES[array.dtype],
-                "shape": array.shape,
-                "data": json_tensors.write_data(array),
-            }
-        text = json_tensors.dumps(document | facts)
-        check_json_size("the result as JSON", len(text), self.settings)
-        return Reply([text])
+        if any(array.dtype.hasobject for array in results.values()):
+            raise InvalidValueError("strings cannot be written as .npy without pickle; accept JSON")
+        if self._wanted == NPY:
+            return Reply(npy.write_npy(next(iter(results.values()))), NPY)
+        self._inference.reserve(sum(array.nbytes for array in results.values()))
+        known = {name: np.array(value) for name, value in scalars.items() if value is not None}
+        return Reply(npy.write_npz(results | known), NPZ)
+
+    def write_stream(self, job: Job, length: int | None, pieces: AsyncGenerator[Results]) -> Reply:
+        if not (name := self._audio_output()) or length is None:
+            return super().write_stream(job, length, pieces)
+        header = wav_header(length, job.scalars["sample_rate"])
+        samples = (pcm16(piece[name]) async for piece in pieces)
+        return with_seed(StreamedReply(header, samples, len(header) + 2 * length, WAV), job)

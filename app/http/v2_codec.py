@@ -1,81 +1,92 @@
-"""Inference requests and responses of the Open Inference Protocol."""
+"""Inference requests and responses of /v2: JSON, with Triton's binary tensors after it."""
 
+import marshal
 import math
-from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
-import numpy as np
-from starlette.requests import Request
+from starlette.types import Scope
 
 from tensorserve.codecs import json_tensors
+from tensorserve.codecs.json_document import plain
 from tensorserve.codecs.npy import Buffer
 from tensorserve.codecs.protocol_tensors import DATATYPES, read_binary, write_binary
-from tensorserve.codecs.text_parameters import from_text
+from tensorserve.dataplane.codec import Call
+from tensorserve.dataplane.inference import Inference
 from tensorserve.errors import UnreadableError
-from tensorserve.http.body import check_json_size
-from tensorserve.http.exchange import SCOPE_KEY, Reply
-from tensorserve.http.inference import IN_PLACE_BYTES, Decoded, Inference
-from tensorserve.http.v2_envelope import Envelope, open_envelope
+from tensorserve.http.exchange import Exchange
+from tensorserve.http.reply import Reply
+from tensorserve.http.tensor_route import WORK_PER_PARSED_BYTE, HttpCodec
 from tensorserve.kernels.arrays import Array
-from tensorserve.kernels.errors import InvalidValueError, excerpt
-from tensorserve.kernels.operation import Job, Operation, Results
-from tensorserve.models.repository.served import ServedModel
+from tensorserve.kernels.errors import InvalidValueError
+from tensorserve.kernels.operation import Job, Results
+from tensorserve.protocol import schema
+from tensorserve.protocol.codec import Request, work_per_input_byte
+from tensorserve.protocol.envelope import REMEMBERED_BYTES, Envelope, read_envelope
 
 HEADER_LENGTH = "inference-header-content-length"
 
 
-class V2Inference(Inference):
-    def __init__(self, request: Request, model: ServedModel) -> None:
-        super().__init__(request.scope[SCOPE_KEY], model, request.receive)
-        # Clients' content types say nothing; this header alone marks binary tensors.
-        length = self.exchange.header(HEADER_LENGTH.encode())
-        if length and not (length.isdecimal() and len(length) < 20):
-            raise UnreadableError("Inference-Header-Content-Length must be a number of bytes")
-        self.json_bytes = int(length) if length else None
-        if self.json_bytes is not None:
-            self.all_json, self.aligned_at = False, self.json_bytes
-            # Numbers are read in place, but strings one at a time.
-            if self.json_bytes <= self.brief_bytes and not model.default_operation.takes_strings:
-                self.brief_bytes = IN_PLACE_BYTES
-        self.request_id = ""
-        self.binary_outputs: Mapping[str, bool] = {}
-        """The outputs to send, and whether each is binary."""
+def _open(document: dict[str, Any]) -> tuple[Envelope, str, list[Any]]:
+    """Take a parsed request apart into its envelope, its id, and each input's `data` or None."""
+    request_id = document.pop("id") if type(document.get("id")) is str else ""
+    entries = document.get("inputs")
+    data = [
+        entry.pop("data", None) if type(entry) is dict else None
+        for entry in (entries if type(entries) is list else ())
+    ]
+    try:
+        # Unlike JSON text or a tuple, this key keeps apart 1, 1.0 and true, and infinity and null.
+        key = marshal.dumps(document, 2)
+    except ValueError:  # It holds a long list, still in the parser's form.
+        key = b""
+    short = 0 < len(key) <= REMEMBERED_BYTES
+    return _remembered(key) if short else read_envelope(plain(document)), request_id, data
 
-    def decode(self, body: memoryview) -> Decoded:
-        split = len(body) if self.json_bytes is None else self.json_bytes
+
+@lru_cache(maxsize=256)
+def _remembered(key: bytes) -> Envelope:
+    return read_envelope(marshal.loads(key))
+
+
+class V2Codec(HttpCodec):
+    _header_bytes: int | None = None
+
+    def __init__(self, exchange: Exchange, inference: Inference, scope: Scope) -> None:
+        super().__init__(exchange, inference, scope)
+        # Clients' content types say nothing; this header alone marks binary tensors.
+        if length := exchange.header(HEADER_LENGTH.encode()):
+            if not (length.isdecimal() and len(length) < 20):
+                raise UnreadableError("Inference-Header-Content-Length must be a number of bytes")
+            self._header_bytes = self.aligned_at = int(length)
+            self.all_json = False
+
+    def _work_of(self, body_bytes: int) -> float:
+        if self._header_bytes is None:
+            return body_bytes * WORK_PER_PARSED_BYTE
+        tensors = body_bytes * work_per_input_byte(self._model)
+        return self._header_bytes * WORK_PER_PARSED_BYTE + tensors
+
+    def _decode(self, body: memoryview) -> Call:
+        split = len(body) if self._header_bytes is None else self._header_bytes
         if split > len(body):
             raise UnreadableError(
                 f"Inference-Header-Content-Length is {split}, but the body has {len(body)} bytes"
             )
-        document = (
-            self._raw_request(len(body)) if self.json_bytes == 0 else self.parse_json(body[:split])
-        )
-        envelope, self.request_id, data = open_envelope(document)
-        if 0 < envelope.timeout_microseconds < self.timeout * 1e6:
-            self.timeout = envelope.timeout_microseconds / 1e6
-        parameters = dict(envelope.parameters)
-        operation = self._choose_operation(parameters)
-        self._choose_outputs(envelope, operation)
-
-        tensors = self._read_inputs(envelope, data, body[split:])
-        types = operation.parameter_types
-        for name, value in parameters.items():
-            if isinstance(value, str) and "array" in types.get(name, ()):
-                parameters[name] = from_text(value, types[name])
-        # A long list, such as a permutation, may also travel as a tensor.
-        for name in (tensors.keys() & types.keys()) - parameters.keys():
-            if "array" in types[name]:
-                parameters[name] = tensors.pop(name)
-        return Decoded(operation, tensors, parameters)
+        raw = self._header_bytes == 0
+        document = self._raw_request(len(body)) if raw else self._parse_json(body[:split])
+        envelope, self._id, data = _open(document)
+        self._request = request = Request(envelope, self._model, self._inference.reserve)
+        self.json_reply = not request.has_binary_outputs
+        return request.call(self._read_inputs(envelope, data, body[split:]))
 
     def _raw_request(self, size: int) -> dict[str, Any]:
         """The request that a body of one input's bytes, with no JSON, stands for."""
-        specs = [
-            spec for spec in self.model.default_operation.named_inputs.values() if spec.required
-        ]
+        model = self._model
+        specs = [spec for spec in model.default_operation.named_inputs.values() if spec.required]
         spec = specs[0] if len(specs) == 1 else None
         shape = list(spec.shape) if spec else []
-        if self.model.max_batch_size and shape:
+        if model.max_batch_size and shape:
             shape[0] = 1
         if spec is None or spec.dtype is None or spec.dtype.hasobject or shape.count(-1) > 1:
             raise InvalidValueError(
@@ -90,34 +101,12 @@ class V2Inference(Inference):
         }
         return {"inputs": [entry], "parameters": {"binary_data_output": True}}
 
-    def _choose_operation(self, parameters: dict[str, Any]) -> Operation[Any]:
-        operations = self.model.operations
-        task = parameters.pop("task", None) if len(operations) > 1 else None
-        if task is None:
-            return self.model.default_operation
-        if not isinstance(task, str) or task not in operations:
-            raise InvalidValueError(f"task must be one of: {', '.join(operations)}", "task")
-        return operations[task]
-
-    def _choose_outputs(self, envelope: Envelope, operation: Operation[Any]) -> None:
-        names = operation.output_names
-        for name in envelope.outputs:
-            if name not in names:
-                raise InvalidValueError(
-                    f"unknown output {excerpt(name)}; the outputs are: {', '.join(names)}",
-                    name[:80],
-                )
-        self.binary_outputs = envelope.outputs or dict.fromkeys(names, envelope.binary_by_default)
-        self.json_reply = not any(self.binary_outputs.values())
-
     def _read_inputs(
         self, envelope: Envelope, data: list[Any], binary: memoryview
     ) -> dict[str, Array]:
         tensors = {}
         for (name, dtype, shape, size), values in zip(envelope.inputs, data, strict=True):
             shown = name[:80]
-            if dtype.hasobject and not self.model.default_operation.takes_strings:
-                raise InvalidValueError(f"{shown} is BYTES, but this model takes no strings", shown)
             if (size is None) == (values is None):
                 raise InvalidValueError(f"{shown} needs either `data` or `binary_data_size`", shown)
             if size is None:
@@ -125,48 +114,39 @@ class V2Inference(Inference):
                 continue
             if not 0 <= size <= len(binary):
                 raise InvalidValueError(
-                    f"{shown} has a binary_data_size beyond the {len(binary)} bytes left",
-                    shown,
+                    f"{shown} has a binary_data_size beyond the {len(binary)} bytes left", shown
                 )
-            tensors[name], binary = read_binary(binary[:size], dtype, shape, shown), binary[size:]
+            tensors[name] = read_binary(binary[:size], dtype, shape, shown, self._inference.reserve)
+            binary = binary[size:]
         if len(binary):
             raise InvalidValueError(f"{len(binary)} bytes follow the last binary input")
         return tensors
 
-    def check(self, job: Job) -> None:
-        if job.stream:
-            raise InvalidValueError("the protocol has no streams; use /v1", "stream")
+    def expect(self, result_bytes: int) -> float:
+        if self._request.classifies:
+            return self._request.writing_work(result_bytes)
+        return max(super().expect(result_bytes), self._request.writing_work(result_bytes))
 
-    def encode(self, job: Job, results: Results) -> Reply:
-        outputs = []
+    def _encode(self, job: Job, results: Results) -> Reply:
+        document = schema.InferResponse(
+            model_name=self._model.name, model_version=self._model.version, outputs=[]
+        )
         parts: list[Buffer] = []
-        for name, binary in self.binary_outputs.items():
-            if name not in results and name not in job.scalars:
-                continue
-            array = results[name] if name in results else np.array([job.scalars[name]], np.int64)
-            output: dict[str, Any] = {
-                "name": name,
-                "datatype": DATATYPES[array.dtype],
-                "shape": array.shape,
-            }
+        for name, array, binary in self._request.outputs(job, results):
+            output = schema.ResponseOutput(
+                name=name, datatype=DATATYPES[array.dtype], shape=array.shape
+            )
             if binary:
-                parts.append(write_binary(array))
+                parts.append(write_binary(array, self._inference.reserve))
                 output["parameters"] = {"binary_data_size": len(parts[-1])}
             else:
-                check_json_size("the result as JSON", 2 * array.size, self.settings)
-                output["data"] = json_tensors.write_data(array.reshape(-1))
-            outputs.append(output)
-        document: dict[str, Any] = {
-            "model_name": self.model.name,
-            "model_version": self.model.version,
-            "outputs": outputs,
-        }
-        if self.request_id:
-            document["id"] = self.request_id
+                output["data"] = self._json_data(array.reshape(-1))
+            document["outputs"].append(output)
+        if self._id:
+            document["id"] = self._id.encode(errors="replace").decode()
         if job.scalars:
             document["parameters"] = dict(job.scalars)
-        text = json_tensors.dumps(document)
-        check_json_size("the result as JSON", len(text), self.settings)
+        text = self._json_text(document)
         if not parts:
             return Reply([text])
         return Reply([text, *parts], "application/octet-stream", {HEADER_LENGTH: len(text)})

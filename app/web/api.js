@@ -7,6 +7,8 @@ export function setKey(text) {
 
 export async function send(path, { body, headers = {} } = {}) {
   const authorization = key ? { Authorization: `Bearer ${key}` } : {};
+  // Only our own origin can send this unasked, which tells the server so behind any proxy.
+  headers = { ...headers, "Tensorserve-Page": "1" };
   const method = body === undefined ? "GET" : "POST";
   const response = await fetch(path, { method, body, headers: { ...headers, ...authorization } });
   if (response.ok) return response;

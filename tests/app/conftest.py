@@ -1,11 +1,10 @@
 import subprocess
 
-import numpy as np
 import pytest
 import tritonclient.http
 
 from tests import makers
-from tests.processes import TENSORSERVE, running_server
+from tests.processes import TENSORSERVE, free_port, running_server
 
 
 @pytest.fixture(scope="session")
@@ -19,19 +18,14 @@ def repository(tmp_path_factory, device):
     makers.write_onnx(
         root / "join", "g (string[N] a, string[N] b) => (string[N] c) { c = StringConcat(a, b) }"
     )
-    # Slow enough for requests to meet in the queue, and fails on an index beyond the table.
+    makers.write_onnx(root / "square", "g (float[N] x) => (float[N] y) { y = Mul(x, x) }")
+    makers.write_lookup(root / "lookup", "max_batch_size: 8")
     makers.write_onnx(
-        root / "lookup",
-        """g (int64[N] index) => (float[N] value) {
-            row = Gather(table, index)  wide = Expand(one, square)  product = MatMul(wide, wide)
-            noise = RandomUniformLike(product)  more = MatMul(noise, noise)
-            least = ReduceMin<keepdims = 0>(more)  sign = Sign(least)  value = Mul(row, sign) }""",
-        "max_batch_size: 8 dynamic_batching { preferred_batch_size: [4] }\n"
-        "instance_group [{ count: 2 }]",
-        table=np.arange(100, dtype=np.float32) * 2,
-        one=np.ones(1, np.float32),
-        square=np.array([900, 900]),
+        root / "fruit",
+        "g (float[N, 4] x) => (float[N, 4] scores) { scores = Identity(x) }",
+        'max_batch_size: 4 output { name: "scores" label_filename: "labels.txt" }',
     )
+    (root / "fruit" / "labels.txt").write_text("plum\npickle\napple\n")
     (root / "engine" / "1").mkdir(parents=True)
     (root / "engine" / "config.pbtxt").write_text('platform: "tensorrt_plan"')
     return root
@@ -39,7 +33,7 @@ def repository(tmp_path_factory, device):
 
 @pytest.fixture(scope="session")
 def server(repository):
-    with running_server(model_repository=repository) as running:
+    with running_server(model_repository=repository, grpc_port=free_port()) as running:
         yield running
         assert "Traceback" not in running.log
 

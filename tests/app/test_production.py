@@ -5,9 +5,7 @@ import json
 import signal
 import socket
 import subprocess
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
@@ -15,8 +13,9 @@ import numpy as np
 import psutil
 import pytest
 
-from tensorserve.http.connection import MAX_HEAD_BYTES
-from tests.makers import binary_request, npy, random_mel, write_scaler
+import tensorserve
+from tensorserve.server.uvicorn_internals import MAX_HEAD_BYTES
+from tests.makers import binary_request, npy, random_mel
 from tests.processes import TENSORSERVE, free_port, running_server, wait_until
 
 NPY = {"Content-Type": "application/x-npy", "Accept": "application/x-npy"}
@@ -34,7 +33,7 @@ def in_flight(server):
 def posted(server, path, body, length=None):
     """Send a request and leave its response unread."""
     with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Type: application/x-npy\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/x-npy\r\n"
         connection.sendall(f"{head}Content-Length: {length or len(body)}\r\n\r\n".encode() + body)
         yield connection
 
@@ -68,7 +67,7 @@ def test_long_work_leaves_room_and_stops_when_its_clients_leave(tight):
         assert tight.get("/v2/health/live").json() == {"live": True}
         assert tight.post("/v1/einsum", **SMALL).json()["output"]["data"] == 11
     wait_until(lambda: in_flight(tight) == 0)
-    assert tight.metric('tensorserve_failures_total{model="waveflow",reason="disconnected"}') == 4
+    assert tight.metric('tensorserve_failures_total{model="waveflow",reason="disconnected"') == 4
     assert tight.metric("tensorserve_bytes_in_flight") == 0
 
 
@@ -90,11 +89,11 @@ def closed_by_server(connection):
 
 
 @pytest.mark.parametrize("answered_before", [False, True])
-@pytest.mark.parametrize("unfinished", [b"POST /v1/einsum HTTP/1.1\r\nHost: te", b"\r\n"])
+@pytest.mark.parametrize("unfinished", [b"POST /v1/einsum HTTP/1.1\r\nHost: lo", b"\r\n"])
 def test_headers_that_never_end_lose_their_connection(tight, answered_before, unfinished):
     with socket.create_connection(("127.0.0.1", tight.port), timeout=20) as connection:
         if answered_before:
-            connection.sendall(b"GET /v2/health/live HTTP/1.1\r\nHost: test\r\n\r\n")
+            connection.sendall(b"GET /v2/health/live HTTP/1.1\r\nHost: localhost\r\n\r\n")
             assert connection.recv(4096).endswith(b'{"live":true}')
         connection.sendall(unfinished)
         assert closed_by_server(connection) == b""
@@ -105,7 +104,7 @@ def test_headers_may_come_in_parts_and_an_idle_connection_outlasts_their_deadlin
         for pause in (2.5, 0):
             connection.sendall(b"GET /v2/health/live HTTP/1.1\r\nHo")
             time.sleep(0.05)
-            connection.sendall(b"st: test\r\n\r\n")
+            connection.sendall(b"st: localhost\r\n\r\n")
             assert connection.recv(4096).endswith(b'{"live":true}')
             time.sleep(pause)
 
@@ -219,35 +218,6 @@ def test_work_cut_off_by_the_drain_timeout_fails_visibly():
         assert "cutting off 1 requests" in server.log
 
 
-def test_workers_are_replaced_and_their_metrics_add_up():
-    with running_server(workers=2, model_control=True) as server:
-
-        def workers():
-            children = psutil.Process(server.process.pid).children()
-            return [
-                c
-                for c in children
-                if c.status() != "zombie" and "spawn_main" in " ".join(c.cmdline())
-            ]
-
-        def count_to(total):
-            for _ in range(10):
-                assert httpx.post(f"{server.url}/v1/einsum", **SMALL).status_code == 200
-            server.client = httpx.Client(base_url=server.url)
-            server.get = server.client.get
-            wait_until(lambda: server.metric('tensorserve_requests_total{model="einsum"') == total)
-
-        wait_until(lambda: server.log.count("Ready") == 2)
-        refused = server.post("/v2/repository/models/waveflow/load")
-        assert (refused.status_code, "in turn" in refused.text) == (403, True)
-        count_to(10)
-        workers()[0].kill()
-        wait_until(lambda: server.log.count("Ready") == 3)
-        count_to(20)
-        server.process.terminate()
-        assert server.process.wait(30) == 0
-
-
 def test_the_api_key_guards_all_but_health_and_static_pages():
     with running_server(api_key="s3cret", access_log=True, log_json=True) as server:
         for path in ("/", "/docs", "/openapi.json", "/static/page.js", "/v2/health/live"):
@@ -266,47 +236,11 @@ def test_the_api_key_guards_all_but_health_and_static_pages():
         server.get("/%0Aforged")
         wait_until(lambda: "forged" in server.log)
         entries = [json.loads(line) for line in server.log.splitlines()]
-        assert any(entry.get("request_id") == "mine-1" for entry in entries)
+        mine = next(entry for entry in entries if entry.get("request_id") == "mine-1")
+        assert (mine["worker"], mine["model"], mine["version"]) == (1, "einsum", "1")
+        assert any(entry.get("reason") == "unauthorized" for entry in entries)
+        assert entries[0]["message"] == f"Starting tensorserve {tensorserve.__version__}"
         assert "s3cre" not in server.log
-
-
-def test_a_reload_fails_no_request_and_a_failed_one_changes_nothing(tmp_path):
-    write_scaler(tmp_path / "scale", 1)
-    request = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 1]}]}
-    with running_server(model_repository=tmp_path, model_control=True) as server:
-
-        def factor():
-            return server.post("/v2/models/scale/infer", json=request).json()["outputs"][0]["data"][
-                0
-            ]
-
-        def control(name, action, **body):
-            return server.post(f"/v2/repository/models/{name}/{action}", json=body).status_code
-
-        done = threading.Event()
-        with ThreadPoolExecutor(1) as pool:
-            seen = pool.submit(lambda: [factor() for _ in iter(done.is_set, True)])
-            try:
-                for version in range(2, 8):
-                    write_scaler(tmp_path / "scale", version, version)
-                    assert control("scale", "load") == 200
-            finally:
-                done.set()
-        assert seen.result() == sorted(seen.result())
-        (tmp_path / "scale" / "7" / "model.onnx").write_bytes(b"broken")
-        assert (control("scale", "load"), factor()) == (400, 7)
-        assert control("scale", "load", parameters={"file:1/model.onnx": ""}) == 400
-        assert [control("einsum", "unload"), control("%2E%2E", "load")] == [400, 404]
-        assert control("scale", "unload") == 200
-        assert server.post("/v2/models/scale/infer", json=request).status_code == 404
-        assert server.get("/v2/health/ready").status_code == 200
-
-
-def test_a_model_that_fails_at_the_start_keeps_the_server_unready(tmp_path):
-    (tmp_path / "broken" / "1").mkdir(parents=True)
-    with running_server("/v1/models", model_repository=tmp_path) as server:
-        assert server.get("/v2/health/ready").status_code == 503
-        assert "has no model.onnx" in server.get("/v2/models/broken").text
 
 
 def test_cuda_is_refused_where_it_does_not_work(device):

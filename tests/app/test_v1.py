@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from tensorserve.http import v1, v2
 from tests.makers import DATA, decibels, npy, random_mel
 
 NPY, NPZ = "application/x-npy", "application/x-npz"
@@ -36,19 +37,51 @@ def test_every_example_in_the_openapi_document_works(server):
         "application/json"
     ]
     assert kernel["schema"]["properties"]["kernel_size"]["anyOf"][0]["maximum"] == 255
-    posts = {
-        path: item["post"]
-        for path, item in document["paths"].items()
-        if "requestBody" in item.get("post", ())
-    }
-    assert len(posts) == 10
-    for path, post in posts.items():
-        names = {
-            each["name"]: each["example"] for each in post["parameters"] if each["in"] == "path"
-        }
-        example = post["requestBody"]["content"]["application/json"]["example"]
+    tried = set()
+    for path, item in document["paths"].items():
+        post = item.get("post", {})
+        if "repository" in path or not post:
+            continue
+        names = {each["name"]: each["example"] for each in post["parameters"] if each["in"] == "path"}
+        body = post["requestBody"]["content"]["application/json"]
+        example = body.get("example") or body["examples"]["chain"]["value"]
         response = server.post(path.format(**names), json=example)
         assert response.status_code == 200, (path, response.text)
+        tried.add(path)
+    assert {"/v1/pool", "/v1/einsum/plan", "/v1/models/{name}/infer"} < tried
+
+
+def test_the_document_has_every_route_and_a_schema_for_every_success(server):
+    paths = server.get("/openapi.json").json()["paths"]
+    routes = {each.path for router in (v1, v2) for each in router.router.routes + router.TENSOR_ROUTES}
+    assert {path for path in routes if "{task}" not in path} < paths.keys()
+    for path, item in paths.items():
+        [entry] = item.values()
+        assert any(each["schema"] for each in entry["responses"]["200"]["content"].values()), path
+
+
+@pytest.mark.parametrize(
+    ("content", "status", "cause"),
+    [
+        ("{", 400, "not valid JSON"),
+        ("[]", 400, "one JSON object"),
+        ('{"equation": "i", "shapes": [[1]], "other": 1}', 422, "equation, "),
+        ('{"equation": "i", "shapes": [["1"]]}', 422, "shapes"),
+        (json.dumps({"equation": "...", "shapes": [[2**62] * 18]}), 422, "shapes"),
+    ],
+)
+def test_a_route_without_tensors_has_the_same_errors(server, content, status, cause):
+    response = server.post("/v1/einsum/plan", content=content)
+    assert (response.status_code, cause in response.text) == (status, True), response.text
+
+
+def test_complex_tensors_travel_on_v1_and_are_refused_by_name_on_v2(server):
+    x = {"dtype": "complex64", "data": [[1, 2], [0, 1]]}
+    reply = server.post("/v1/einsum", json={"equation": "i,i", "operands": [x, x]}).json()
+    assert reply["output"] == {"dtype": "complex64", "shape": [], "data": [-4, 4]}
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}
+    request = {"inputs": [tensor], "parameters": {"equation": "i->", "dtype": "complex64"}}
+    assert server.post("/v2/models/einsum/infer", json=request).status_code == 400
 
 
 @pytest.mark.parametrize("count", [3, 900])
@@ -100,7 +133,8 @@ def test_bare_values_are_typed_as_numpy_types_them(server, tensor, dtype, data):
         ('{"dtype": "float16", "data": [%s1e6]}', "cannot hold"),
         ('{"dtype": "float32", "data": [%strue]}', "True"),
         ('{"dtype": "bool", "data": [%s2]}', "cannot hold"),
-        ('{"dtype": "complex64", "data": [%s1]}', "dtype"),
+        ('{"dtype": "complex64", "data": [%s1]}', "imaginary"),
+        ('{"dtype": "float128", "data": [%s1]}', "dtype"),
         ('{"shape": [2], "data": [%s1]}', "shape"),
         ('{"shape": [-1], "data": [%s1]}', "shape"),
     ],

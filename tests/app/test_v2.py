@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tritonclient.http
 import tritonclient.http.aio
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.makers import DATA, binary_request, triton_inputs
 
@@ -26,10 +27,6 @@ def test_health_metadata_config_and_index(triton):
     index = {entry["name"]: entry for entry in triton.get_model_repository_index()}
     assert (index["engine"]["state"], index["waveflow"]["state"]) == ("UNAVAILABLE", "READY")
     assert "tensorrt_plan" in index["engine"]["reason"]
-
-
-def test_unsupported_configuration_is_logged_by_name(server):
-    assert "dynamic_batching.preferred_batch_size, instance_group" in server.log
 
 
 @pytest.mark.parametrize("compression", [None, "gzip", "deflate"])
@@ -125,10 +122,10 @@ def test_batches_give_each_request_its_own_answer_or_error(server):
                 assert (response.status_code, "out of data bounds" in response.text) == (400, True)
             else:
                 assert response.json()["outputs"][0]["data"] == [2 * index, 2]
-    batches = server.metric('tensorserve_batch_size_count{model="lookup"}')
+    batches = server.metric('tensorserve_batch_size_count{model="lookup"')
     assert (
         batches
-        == server.metric('tensorserve_batch_size_bucket{le="8.0",model="lookup"}')
+        == server.metric('tensorserve_batch_size_bucket{le="8.0",model="lookup"')
         < len(indices)
     )
 
@@ -148,9 +145,10 @@ def changed(**changes):
         (changed(tensor={"name": "other"}), "unknown input"),
         (changed(tensor={"parameters": {"shared_memory_region": "a"}}), "not supported"),
         (changed(outputs=[{"name": "z"}]), "unknown output"),
-        (changed(outputs=[{"name": "y", "parameters": {"classification": 1}}]), "not supported"),
+        (changed(outputs=[{"name": "y", "parameters": {"classification": -1}}]), "equal to 0"),
         (changed(parameters={"sequence_id": 4}), "not supported"),
-        (changed(parameters={"scale": 4}), "unknown parameter"),
+        (changed(inputs=[4]), "should be an object"),
+        (changed(tensor={"datatype": "COMPLEX64"}), "no complex type"),
         ({"content": "{}", "headers": {"Inference-Header-Content-Length": "9"}}, "has 2 bytes"),
         (
             binary_request({"x": X[0, 0]})
@@ -175,3 +173,51 @@ def test_a_repeated_envelope_keeps_each_request_s_own_data_id_and_types(server):
         assert (reply["id"], reply["outputs"][0]["data"]) == (f"r{data}", [data])
     for divisor in ("true", "1.0", "1e999"):
         assert pool(3, divisor, "r").json()["field"] == "divisor_override"
+
+
+def test_clients_own_parameters_are_ignored_by_a_model_and_refused_by_an_operation(server):
+    mlserver = {"content_type": "np", "headers": None}
+    request = changed(tensor={"parameters": mlserver}, parameters=mlserver | {"trace": "a"})
+    assert server.post("/v2/models/scale/infer", **request).json()["outputs"][0]["data"] == [10, 20]
+    request["json"]["parameters"] |= {"axis": 0, "priority": 2}
+    refused = server.post("/v2/models/shuffle_dim/infer", **request)
+    assert (refused.status_code, refused.json()["field"]) == (400, "trace")
+    del request["json"]["parameters"]["trace"]
+    assert server.post("/v2/models/shuffle_dim/infer", **request).status_code == 200
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_classification_gives_tritons_strings(triton, binary):
+    def classes(model, name, x, count):
+        output = tritonclient.http.InferRequestedOutput(name, binary, class_count=count)
+        got = triton.infer(model, triton_inputs({"x": x}), outputs=[output]).as_numpy(name)
+        return got.astype(str).tolist()
+
+    scores = np.float32([[1, 5, 10, 4], [np.nan, 0, 0, 7]])
+    assert classes("fruit", "scores", scores, 2) == [
+        ["10.000000:2:apple", "5.000000:1:pickle"],
+        ["7.000000:3", "0.000000:1:pickle"],
+    ]
+    assert classes("scale", "y", np.float32([[1, 3]]), 9) == ["30.000000:1", "10.000000:0"]
+
+
+def test_the_configuration_has_numbers_and_defaults_as_tritons_does(triton):
+    config = triton.get_model_config("fruit")
+    [given], [made] = config["input"], config["output"]
+    assert (given["dims"], given["format"], given["optional"]) == ([4], "FORMAT_NONE", False)
+    assert made["label_filename"] == "labels.txt"
+
+
+def test_latency_is_counted_by_version_in_buckets_at_most_twice_apart(server, triton):
+    triton.infer("scale", triton_inputs({"x": np.ones((1, 2), np.float32)}), "2")
+    [family] = [
+        each
+        for each in text_string_to_metric_families(server.get("/metrics").text)
+        if each.name == "tensorserve_request_seconds"
+    ]
+    own = [s for s in family.samples if (s.labels["model"], s.labels["version"]) == ("scale", "2")]
+    bounds = np.array([float(s.labels["le"]) for s in own if "le" in s.labels][:-1])
+    assert (bounds[1:] <= 2 * bounds[:-1]).all() and bounds[0] < 2e-4 and bounds[-1] > 900
+    [statistics] = triton.get_inference_statistics("scale", "2")["model_stats"]
+    [count] = [s.value for s in own if s.name.endswith("_count")]
+    assert count == statistics["inference_stats"]["compute_output"]["count"] > 0

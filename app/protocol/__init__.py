@@ -1,0 +1,1 @@
+"""The Open Inference Protocol, as far as HTTP and gRPC share it."""

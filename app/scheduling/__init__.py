@@ -1,1 +1,0 @@
-"""Deciding whether, when and where a request runs."""
