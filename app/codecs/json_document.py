@@ -1,178 +1,175 @@
-"""Parsing JSON so that its large arrays of numbers never become Python objects."""
+"""Parsing JSON so that its large arrays of numbers never become Python objects.
 
-import json
+simdjson parses an ordinary document of modest size at once. Any other goes to `json_long`.
+"""
+
 import math
-import threading
-from functools import cache
 from typing import Any
 
 import numpy as np
 import simdjson
 
+from tensorserve.codecs import json_numbers
+from tensorserve.codecs.json_long import LongArray, LongDocument
+from tensorserve.codecs.memory import Reserve, unlimited
 from tensorserve.errors import UnreadableError
-from tensorserve.kernels.arrays import Array, Shape
-from tensorserve.kernels.errors import LimitError
+from tensorserve.kernels.arrays import MAX_RANK, Array
 
 _SHORT_BYTES = 2048
 """Up to here, making Python objects is quicker than avoiding them."""
+_MODEST_BYTES = 2**19
 _FEW = 8
 """Lists this short, such as shapes and parameters, are simply converted."""
-_BUFFER_TYPES = {"d": np.float64, "i": np.int64, "u": np.uint64}
-_shared_parser = cache(simdjson.Parser)
-"""A new parser spends over a third of its time on being given fresh memory."""
-_parsing = threading.Lock()
+_LONG_LIST = 4096
+_FEW_KEYS = 64
+_BYTES_PER_STEP = 64
+"""A modest document gets a step of Python, such as a visit to a row, for this much text."""
+_OBJECT_BYTES_PER_BYTE = 64
+_PARSER_BYTES_PER_BYTE = 12
+_PARSER_BYTES_PER_COMMA = 40
 
 
-class Numbers:
-    """A regular nest of JSON arrays of scalars, usually numbers, still in the parser's form."""
+class ParsedArray:
+    """A regular nest of JSON arrays of finite numbers."""
 
-    def __init__(self, source: Any, shape: Shape) -> None:
-        self._source, self.shape = source, shape
-
-    def read(self, kind: str) -> Array | None:
-        """All elements as one of `_BUFFER_TYPES`, or None if one is something else."""
-        try:
-            flat = np.frombuffer(self._source.as_buffer(of_type=kind), _BUFFER_TYPES[kind])
-        except (TypeError, ValueError, RuntimeError):
-            return None
-        # simdjson's count of an array's elements stops at 2**24 - 1.
-        return flat.reshape(self.shape) if flat.size == math.prod(self.shape) else None
+    def __init__(self, source: Any, values: Array, reserve: Reserve) -> None:
+        self._source, self._reserve = source, reserve
+        self.values, self.shape = values, values.shape
 
     def rows(self) -> list[Any]:
         if len(self.shape) == 1:
             return self.as_list()
-        return [Numbers(row, self.shape[1:]) for row in self._source]
+        self._reserve(2 * self.values.nbytes)
+        # Among rows of floats, a row of integers stays one.
+        return [_parsed(row, self.shape[1:], self._reserve) for row in self._source]
 
     def as_list(self) -> list[Any]:
+        self._reserve(_OBJECT_BYTES_PER_BYTE * self.values.size * len(self.shape))
         return list(self._source.as_list())
+
+    def as_integers(self) -> Array | None:
+        return self.values if self.values.dtype.kind == "i" else None
+
+
+Numbers = ParsedArray | LongArray
+"""What stands in a document for a long regular array. `json_tensors.read_data` reads it."""
 
 
 def plain(value: Any) -> Any:
-    """A parsed value as ordinary lists and dicts."""
-    if isinstance(value, Numbers):
-        return value.as_list()
+    """A parsed value as lists and dicts, except that a long list of integers is an array."""
     if isinstance(value, list):
         return [item if type(item) is int else plain(item) for item in value]
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
-    return value
+    if not isinstance(value, Numbers):
+        return value
+    long = len(value.shape) == 1 and value.shape[0] > _LONG_LIST
+    integers = value.as_integers() if long else None
+    return value.as_list() if integers is None else integers
 
 
-def parse_object(content: bytes | memoryview, max_nesting: int) -> dict[str, Any]:
-    """Bare NaN and Infinity come back as the strings that stand for them."""
-    reader = _Reader(max_nesting)
-    document = _parse_quickly(content, reader)
+def parse_object(
+    content: bytes | memoryview, max_nesting: int, reserve: Reserve = unlimited
+) -> dict[str, Any]:
+    """Bare NaN and Infinity come back as the strings that stand for them.
+
+    `reserve` hears of all the memory that this takes, and that reading its `Numbers` takes later.
+    """
+    document = None
+    if len(content) <= _MODEST_BYTES:
+        document = _parse_quickly(content, max_nesting, reserve)
     if document is None:
-        document = _parse_plainly(bytes(content), reader)
+        document = LongDocument(content, reserve).parse_whole(max_nesting)
     if not isinstance(document, dict):
         raise UnreadableError("the body must be one JSON object")
     return document
 
 
-def release_parser() -> None:
-    """Give back the memory that the largest recent document took to parse."""
-    _shared_parser.cache_clear()
+class _UnusualError(Exception):
+    """The document needs the general way of parsing."""
 
 
-def _parse_with_simdjson(content: bytes | memoryview, as_objects: Any) -> Any:
-    try:
-        # A garbage collection in mid-parse can run Python, and so let another thread in.
-        with _parsing:
-            return _shared_parser().parse(content, as_objects)
-    except RuntimeError:
-        # It refuses while another request still reads its last document.
-        return simdjson.Parser().parse(content, as_objects)
-
-
-def _parse_quickly(content: bytes | memoryview, reader: "_Reader") -> Any:
+def _parse_quickly(content: bytes | memoryview, max_nesting: int, reserve: Reserve) -> Any:
     """None for what simdjson refuses or would hide: bare NaN, huge integers and ragged arrays."""
+    if len(content) <= _SHORT_BYTES:
+        reserve(_OBJECT_BYTES_PER_BYTE * len(content))
+        short = bytes(content)
+        if short.count(b"[") + short.count(b"{") <= max_nesting:
+            return _parse(short, True)
+    data = np.frombuffer(content, np.uint8)
+    arrays, commas = (int(np.count_nonzero(data == mark)) for mark in b"[,")
+    reserve(_PARSER_BYTES_PER_BYTE * len(content) + _PARSER_BYTES_PER_COMMA * (arrays + commas))
+    reader = _Reader(max_nesting, _SHORT_BYTES // 8 + len(content) // _BYTES_PER_STEP, reserve)
+    if arrays > reader.steps:
+        return None
     try:
-        if len(content) <= _SHORT_BYTES and _is_simple(short := bytes(content), reader.max_nesting):
-            return _parse_with_simdjson(short, True)
-        document = reader.convert(_parse_with_simdjson(content, False), 0)
-    except LimitError:
-        raise
-    except (ValueError, RuntimeError):
+        document = reader.convert(_parse(content, False), 0)
+    except _UnusualError:
         return None
     # simdjson flattens an array hidden among numbers, as in [1, [2]]. Counting finds it.
-    return document if reader.arrays == _count_brackets(content) else None
+    return document if reader.arrays == arrays else None
 
 
-def _is_simple(content: bytes, max_nesting: int) -> bool:
-    """Too few brackets to be too deep, and no escape that could put a NUL in a key."""
-    return content.count(b"[") + content.count(b"{") <= max_nesting and b"\\u0000" not in content
-
-
-def _count_brackets(content: bytes | memoryview) -> int:
-    data, block = np.frombuffer(content, np.uint8), 2**18
-    return sum(
-        int(np.count_nonzero(data[i : i + block] == ord("["))) for i in range(0, len(data), block)
-    )
-
-
-def _parse_plainly(content: bytes, reader: "_Reader") -> Any:
+def _parse(content: bytes | memoryview, as_objects: bool) -> Any:
     try:
-        document = json.loads(content, parse_constant=str)
-    except RecursionError:
-        raise reader.too_deep() from None
-    except ValueError as error:
-        raise UnreadableError(
-            f"the body is not valid JSON ({error}); other formats need their Content-Type"
-        ) from None
-    if _is_simple(content, reader.max_nesting):
-        return document
-    level = [document]
-    for _ in range(reader.max_nesting + 1):
-        children = (
-            each.values() if type(each) is dict else each
-            for each in level
-            if type(each) in (dict, list)
-        )
-        level = [
-            child for items in children if {dict, list} & set(map(type, items)) for child in items
-        ]
-        if not level:
-            return document
-    raise reader.too_deep()
+        return json_numbers.parse(content, as_objects)
+    except (ValueError, RuntimeError):
+        return None
+
+
+def _parsed(source: Any, shape: tuple[int, ...], reserve: Reserve) -> ParsedArray:
+    first = source.at_pointer("/0" * len(shape))
+    # A reading that fails takes as long as a thousand numbers.
+    values = json_numbers.flat_numbers(source, "i") if type(first) is int else None
+    if values is None:
+        values = json_numbers.flat_numbers(source, "f")
+        # Values this large may be integers that a float would round.
+        if values is None or values.max(initial=0) >= 2**63:
+            raise _UnusualError
+    if values.size != math.prod(shape):
+        raise _UnusualError
+    return ParsedArray(source, values.reshape(shape), reserve)
 
 
 class _Reader:
-    def __init__(self, max_nesting: int) -> None:
-        self.max_nesting = max_nesting
+    def __init__(self, max_nesting: int, steps: int, reserve: Reserve) -> None:
+        self.max_nesting, self.steps, self.reserve = max_nesting, steps, reserve
         self.arrays = 0
-
-    def too_deep(self) -> LimitError:
-        return LimitError(
-            "the JSON's nesting", self.max_nesting + 1, "max_nesting", self.max_nesting
-        )
 
     def convert(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind is not simdjson.Object and kind is not simdjson.Array:
             return value
         if depth >= self.max_nesting:
-            raise self.too_deep()
+            raise _UnusualError
         if kind is simdjson.Object:
-            # pysimdjson finds a value by scanning for its key as a C string. Many keys, repeated
-            # ones or one with a NUL in it therefore go the plain way.
+            # pysimdjson finds a value by scanning for its key, and so finds the first of two.
+            self._spend(len(value))
             keys = list(value)
-            if len(keys) > 1024 or len(set(keys)) < len(keys) or "\0" in "".join(keys):
-                raise ValueError
+            if len(keys) > _FEW_KEYS or len(set(keys)) < len(keys):
+                raise _UnusualError
             return {key: self.convert(value[key], depth + 1) for key in keys}
 
         shape, first = [], value
         while type(first) is simdjson.Array and len(first):
             shape.append(len(first))
             first = first[0]
-        if depth + len(shape) > self.max_nesting:
-            raise self.too_deep()
+        if depth + len(shape) > self.max_nesting or len(shape) > MAX_RANK:
+            raise _UnusualError
         if math.prod(shape) > _FEW and type(first) not in (simdjson.Object, simdjson.Array):
-            arrays = _count_regular(value, shape)
-            if arrays:
+            if arrays := _count_regular(value, shape):
                 self.arrays += arrays
-                return Numbers(value, tuple(shape))
+                return _parsed(value, tuple(shape), self.reserve)
+            # Its rows may be looked at again.
+            self._spend(math.prod(shape[:-1]))
+        self._spend(len(value))
         self.arrays += 1
         return [self.convert(item, depth + 1) for item in value]
+
+    def _spend(self, steps: int) -> None:
+        self.steps -= steps
+        if self.steps < 0:
+            raise _UnusualError
 
 
 def _count_regular(array: Any, shape: list[int]) -> int:

@@ -1,27 +1,45 @@
-"""Tensors in JSON: finite values exactly, and the others as "NaN", "Infinity" and "-Infinity"."""
+"""Tensors in JSON: finite values exactly, and the others as "NaN", "Infinity" and "-Infinity".
+
+A complex number is [real, imaginary].
+"""
 
 import itertools
 import math
 from typing import Any
 
 import numpy as np
-import orjson
 
-from tensorserve.codecs.json_document import Numbers, plain
-from tensorserve.kernels.arrays import FLOAT64, MAX_RANK, Array, DType, Shape, contiguous
+from tensorserve.codecs import json_numbers
+from tensorserve.codecs.json_document import ParsedArray
+from tensorserve.codecs.json_long import LongArray, Piece
+from tensorserve.codecs.json_outline import flattened
+from tensorserve.codecs.json_writer import dumps as dumps
+from tensorserve.codecs.json_writer import write_data as write_data
+from tensorserve.codecs.memory import STRING_BYTES
+from tensorserve.kernels.arrays import FLOAT64, MAX_RANK, Array, DType, Shape
 from tensorserve.kernels.errors import InvalidTypeError, InvalidValueError, excerpt
 
 _NON_FINITE = {"NaN", "Infinity", "-Infinity"}
-_SPELLINGS = np.array([b'"NaN"', b'"Infinity"', b'"-Infinity"'], object)
+_NESTED = {list, LongArray, ParsedArray}
+
+
+class _DoesNotFitError(InvalidValueError):
+    def __init__(self, dtype: DType | None, name: str) -> None:
+        super().__init__(
+            f"{name} holds a value that {dtype or 'a 64-bit number'} cannot hold", name
+        )
 
 
 def read_data(data: Any, dtype: DType | None, shape: Shape | None, name: str) -> Array:
     """Flat or nested data. Without a dtype it is typed as NumPy would type it."""
-    array = _read_quickly(data, dtype) if isinstance(data, Numbers) else None
-    if array is None:
-        array = _read_plainly(data.as_list() if isinstance(data, Numbers) else data, dtype, name)
-    if dtype is not None and array.dtype != dtype:
-        array = _narrow(array, dtype, name)
+    if dtype is not None and dtype.kind == "c":
+        array = _read_complex(data, dtype, name)
+    elif isinstance(data, ParsedArray):
+        array = _read_parsed(data, dtype, name)
+    elif isinstance(data, LongArray):
+        array = _read_long(data, dtype, name)
+    else:
+        array = _read_plainly(*_flatten(data, name), dtype, name)
     if shape is None:
         return array
     # Nested data cannot show the axes after an empty one.
@@ -34,37 +52,119 @@ def read_data(data: Any, dtype: DType | None, shape: Shape | None, name: str) ->
     return array.reshape(shape)
 
 
-def _read_quickly(data: Numbers, dtype: DType | None) -> Array | None:
+def _read_complex(data: Any, dtype: DType, name: str) -> Array:
+    parts = read_data(data, np.finfo(dtype).dtype, None, name)
+    if not parts.size:
+        return parts.astype(dtype)
+    if parts.shape[-1:] != (2,):
+        raise InvalidValueError(f"each element of {name} must be [real, imaginary]", name)
+    return parts.view(dtype)[..., 0]
+
+
+def _read_parsed(data: ParsedArray, dtype: DType | None, name: str) -> Array:
+    values = data.values
+    if dtype is None:
+        return values
+    kind = _kind(dtype)
+    if kind == "f":
+        return _narrow(values.astype(FLOAT64, copy=False), dtype, name, dtype)
+    if kind != "O" and (integers := json_numbers.exact_integers(values)) is not None:
+        return _narrow(integers, dtype, name, dtype)
+    return _read_plainly(*_flatten(data.as_list(), name), dtype, name)
+
+
+def _read_long(data: LongArray, dtype: DType | None, name: str) -> Array:
+    if len(data.shape) > MAX_RANK:
+        raise _too_many_axes(name)
     if dtype is not None:
-        kind = {"f": "d", "i": "i", "u": "u"}.get(dtype.kind)
-        return data.read(kind) if kind else None
-    if (integers := data.read("i")) is not None:
-        return integers
-    floats = data.read("d")
-    # Values this large may be integers that a float would round.
-    return floats if floats is not None and floats.max() < 2**63 else None
+        return _read_pieces(data, dtype, False, name)
+    if any(json_numbers.has_float(piece.text) for piece in data.pieces()):
+        return _read_pieces(data, FLOAT64, True, name)
+    if not any(json_numbers.has_digit(piece.text) for piece in data.pieces()):
+        array = _read_pieces(data, np.dtype(bool), True, name)
+        return array if array.size else array.astype(FLOAT64)
+    try:
+        return _read_pieces(data, np.dtype(np.int64), True, name)
+    except _DoesNotFitError:
+        pass
+    return _read_pieces(data, np.dtype(np.uint64), True, name)
+
+
+def _read_pieces(data: LongArray, dtype: DType, inferred: bool, name: str) -> Array:
+    size = math.prod(data.shape)
+    data.reserve(
+        size * STRING_BYTES + 4 * data.text_bytes if dtype.hasobject else size * dtype.itemsize
+    )
+    array, start, filled = np.empty(size, dtype), 0, 0
+    for piece in data.pieces():
+        values = _read_piece(piece, dtype, inferred)
+        if values is None:
+            # Nearly always a mistake, which this finds and names.
+            elements, types = _elements(data.parse(piece), len(data.shape))
+            values = _read_plainly(elements, (-1,), types, None if inferred else dtype, name)
+        # Either all the innermost arrays are empty, or none is.
+        filled += len(values)
+        if filled not in (0, start + piece.size) or (not filled and data.shape[-1] > 1):
+            raise _ragged(name)
+        if filled:
+            array[start:filled] = _narrow(values, dtype, name, None if inferred else dtype)
+        start += piece.size
+    return array.reshape(data.shape) if filled else np.empty((*data.shape[:-1], 0), dtype)
+
+
+def _read_piece(piece: Piece, dtype: DType, inferred: bool) -> Array | None:
+    if dtype.hasobject:
+        return _read_strings(piece)
+    kind = _kind(dtype)
+    text = json_numbers.booleans_as_digits(piece.text) if inferred or kind == "b" else piece.text
+    if kind == "f":
+        return json_numbers.read_floats(text)
+    return json_numbers.read_integers(text, "u" if kind == "u" else "i")
+
+
+def _read_strings(piece: Piece) -> Array | None:
+    flat, count = flattened(piece.text)
+    if not count:
+        nothing = json_numbers.read_numbers(piece.text, "i")
+        return None if nothing is None or len(nothing) else nothing.astype(object)
+    try:
+        json_numbers.parse(piece.text)
+        strings = json_numbers.parse(flat, True)
+    except (ValueError, RuntimeError):
+        return None
+    return np.fromiter(strings, object, count) if count == len(strings) else None
+
+
+def _elements(nested: list[Any], rank: int) -> tuple[list[Any], set[type]]:
+    for _ in range(rank - 1):
+        nested = list(itertools.chain.from_iterable(nested))
+    return nested, set(map(type, nested))
+
+
+def _kind(dtype: DType) -> str:
+    """NumPy files bfloat16 under raw bytes."""
+    return "f" if dtype.kind == "V" else dtype.kind
 
 
 def _flatten(data: Any, name: str) -> tuple[list[Any], Shape, set[type]]:
     level, shape = (data, [len(data)]) if type(data) is list else ([data], [])
-    while {list, Numbers} & (types := set(map(type, level))):
-        level = plain(level) if Numbers in types else level
-        if types - {list, Numbers} or len(lengths := set(map(len, level))) > 1:
-            raise InvalidValueError(f"{name} is ragged: its rows differ in length or depth", name)
+    while _NESTED & (types := set(map(type, level))):
+        # Had a long row been like its neighbours, they would have come as one array.
+        if types != {list} or len(lengths := set(map(len, level))) > 1:
+            raise _ragged(name)
         shape.append(lengths.pop())
         level = list(itertools.chain.from_iterable(level))
     if len(shape) > MAX_RANK:
-        raise InvalidValueError(f"{name} has more than {MAX_RANK} axes", name)
+        raise _too_many_axes(name)
     return level, tuple(shape), types
 
 
-def _read_plainly(data: Any, dtype: DType | None, name: str) -> Array:
-    values, shape, types = _flatten(data, name)
-    kind = _natural_kind(types) if dtype is None else dtype.kind
+def _read_plainly(
+    values: list[Any], shape: Shape, types: set[type], dtype: DType | None, name: str
+) -> Array:
+    kind = _natural_kind(types) if dtype is None else _kind(dtype)
     if kind == "O":
-        if types - {str}:
-            raise InvalidTypeError(f"{name} must hold strings", name)
-        return np.array(values, object).reshape(shape)
+        return _strings(values, types, name).reshape(shape)
 
     numbers = {int, float, bool} if kind == "b" or dtype is None else {int, float}
     for value in values if types - numbers else ():
@@ -75,8 +175,10 @@ def _read_plainly(data: Any, dtype: DType | None, name: str) -> Array:
     try:
         wide = _floats(values, types) if kind == "f" else _integers(values, types)
     except OverflowError:
-        raise _does_not_fit(dtype, name) from None
-    return (wide.astype(bool) if types == {bool} else wide).reshape(shape)
+        raise _DoesNotFitError(dtype, name) from None
+    if dtype is None:
+        return (wide.astype(bool) if types == {bool} else wide).reshape(shape)
+    return _narrow(wide, dtype, name, dtype).reshape(shape)
 
 
 def _natural_kind(types: set[type]) -> str:
@@ -85,55 +187,57 @@ def _natural_kind(types: set[type]) -> str:
     return "i" if int in types and types <= {int, bool} else "f"
 
 
+def _strings(values: list[Any], types: set[type], name: str) -> Array:
+    if types - {str}:
+        raise InvalidTypeError(f"{name} must hold strings", name)
+    try:
+        "".join(values).encode()
+    except UnicodeEncodeError:
+        raise InvalidValueError(f"{name} holds half of a surrogate pair", name) from None
+    return np.array(values, object)
+
+
 def _floats(values: list[Any], types: set[type]) -> Array:
     # The parser reads a number such as 1e999 as infinity. A finite sum rules that out quickly.
-    suspect = str in types or not math.isfinite(sum(values))
+    suspect = str in types or not math.isfinite(sum(values, 0.0))
     if suspect and (math.inf in values or -math.inf in values):
         raise OverflowError
     return np.array(list(map(float, values)) if str in types else values, FLOAT64)
 
 
 def _integers(values: list[Any], types: set[type]) -> Array:
-    for value in values if float in types else ():
-        # Beyond 2**53 a float may already have been rounded.
-        if type(value) is float and not (value.is_integer() and abs(value) <= 2**53):
-            raise OverflowError
+    if float in types:
+        for value in values:
+            if type(value) is float and not (
+                value.is_integer() and abs(value) < json_numbers.EXACT_INTEGERS
+            ):
+                raise OverflowError
+        values = list(map(int, values))
     return np.array(values, np.uint64 if max(values, default=0) >= 2**63 else np.int64)
 
 
-def _narrow(wide: Array, dtype: DType, name: str) -> Array:
-    if dtype.kind == "f":
+def _narrow(wide: Array, dtype: DType, name: str, stated: DType | None) -> Array:
+    if wide.dtype == dtype:
+        return wide
+    if _kind(dtype) == "f":
         try:
             with np.errstate(over="raise"):
-                return wide.astype(dtype)
+                narrow = wide.astype(dtype)
         except FloatingPointError:
-            raise _does_not_fit(dtype, name) from None
+            raise _DoesNotFitError(stated, name) from None
+        # Rounding to bfloat16 sets no flag.
+        if dtype.kind == "V" and (np.isinf(narrow) != np.isinf(wide)).any():
+            raise _DoesNotFitError(stated, name)
+        return narrow
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     if wide.size and not low <= int(wide.min()) <= int(wide.max()) <= high:
-        raise _does_not_fit(dtype, name)
+        raise _DoesNotFitError(stated, name)
     return wide.astype(dtype)
 
 
-def _does_not_fit(dtype: DType | None, name: str) -> InvalidValueError:
-    return InvalidValueError(
-        f"{name} holds a value that {dtype or 'a 64-bit number'} cannot hold", name
-    )
+def _ragged(name: str) -> InvalidValueError:
+    return InvalidValueError(f"{name} is ragged: its rows differ in length or depth", name)
 
 
-def write_data(array: Array) -> Any:
-    """What `dumps` writes as the array's nested data."""
-    if array.dtype.kind == "O" or not array.size:
-        return array.tolist()
-    text = dumps(contiguous(array) if array.ndim else array.reshape(1))
-    if b"n" in text:
-        # orjson writes null for all three, in the order of the elements.
-        odd = array[~np.isfinite(array)]
-        pieces = zip(
-            text.split(b"null"), [*_SPELLINGS[(odd > 0) + 2 * (odd < 0)], b""], strict=True
-        )
-        text = b"".join(itertools.chain.from_iterable(pieces))
-    return orjson.Fragment(text if array.ndim else text[1:-1])
-
-
-def dumps(document: Any) -> bytes:
-    return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
+def _too_many_axes(name: str) -> InvalidValueError:
+    return InvalidValueError(f"{name} has more than {MAX_RANK} axes", name)

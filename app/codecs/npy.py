@@ -59,9 +59,9 @@ def read_npy(content: Buffer, name: str) -> Array:
         raise UnreadableError(f"{name} is not a .npy file", name) from None
     if dtype.hasobject:
         raise UnreadableError(f"{name} is a pickled array, which is refused", name)
-    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+    if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
         raise InvalidTypeError(
-            f"{name} has dtype {dtype.name}; use bool, an integer or a float", name
+            f"{name} has dtype {dtype.name}; use bool, an integer, a float or a complex type", name
         )
     data = memoryview(content)[data_start:]
     size = math.prod(declared_shape(shape, name)) * dtype.itemsize
@@ -114,6 +114,9 @@ def _write_header(shape: Shape, dtype: DType) -> bytes:
 
 
 def write_npy(array: Array) -> list[Buffer]:
+    """The format has no bfloat16, so that is written as the float32 of the same value."""
+    if array.dtype.kind == "V":
+        array = array.astype(np.float32)
     return [_write_header(array.shape, array.dtype), raw_bytes(array)]
 
 

@@ -9,4 +9,4 @@ def test_a_document_is_unchanged_by_parsing_others_while_it_is_in_use():
 
     held = [parse(first, 2000) for first in (0, 5000)]
     assert parse(7, 3) == [7, 8, 9]
-    assert [each.read("i")[[0, -1]].tolist() for each in held] == [[0, 1999], [5000, 6999]]
+    assert [each.values[[0, -1]].tolist() for each in held] == [[0, 1999], [5000, 6999]]
