@@ -37,6 +37,7 @@ class Device(StrEnum):
     auto = "auto"
     cpu = "cpu"
     cuda = "cuda"
+    webgpu = "webgpu"
 
 
 @contextmanager
@@ -56,6 +57,7 @@ def _plain_errors() -> Iterator[None]:
 def serve(
     host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, typer.Option(help="Default: 8000.")] = None,
+    grpc_port: Annotated[int | None, typer.Option(help="Serve gRPC too.")] = None,
     model_repository: Annotated[Path | None, typer.Option(help="A folder of models.")] = None,
     device: Annotated[Device | None, typer.Option(help="Default: auto.")] = None,
     workers: Annotated[int | None, typer.Option(help="Server processes. Default: 1.")] = None,
@@ -67,6 +69,7 @@ def serve(
     options = {
         "host": host,
         "port": port,
+        "grpc_port": grpc_port,
         "model_repository": model_repository,
         "device": device,
         "workers": workers,

@@ -39,5 +39,3 @@ class Codec(ABC, Generic[Reply]):
         raise InvalidValueError(
             "this call gives one reply; a stream needs /v1 or gRPC's ModelStreamInfer", "stream"
         )
-
-

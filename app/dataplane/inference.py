@@ -1,29 +1,20 @@
 """The path that every inference takes: read, plan, run where its work belongs, and write."""
 
-import asyncio
 import time
-from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, TypeVar
 
-from tensorserve.dataplane.figures import Timing
-from tensorserve.dataplane.lanes import LONG_WORK, SHORT_WORK, run_as_request
 from tensorserve.dataplane.codec import Call, Codec, Reply
+from tensorserve.dataplane.lanes import LONG_WORK, SHORT_WORK, run_as_request
 from tensorserve.dataplane.mailbox import Mailbox
 from tensorserve.dataplane.visit import Visit
 from tensorserve.errors import (
     BusyError,
-    DeadlineError,
-    DisconnectedError,
-    Failure,
-    describe_failure,
 )
-from tensorserve.kernels.arrays import Array
-from tensorserve.kernels.errors import DeviceMemoryError, InvalidValueError, LimitError
+from tensorserve.kernels.errors import DeviceMemoryError, LimitError
 from tensorserve.kernels.operation import BRIEF_WORK, Job, Listener, Results
-from tensorserve.models.repository.served import ServedModel
 
 T = TypeVar("T")
 
@@ -197,7 +188,9 @@ class Inference(Visit):
     async def _heard_pieces(self, enqueue: Callable[[Listener], None]) -> AsyncGenerator[Results]:
         """The deadline is for all of them, since each may be as small as one token."""
         with self._enqueued(enqueue) as mailbox:
-            while (piece := await self.ticket.wait_for(mailbox.next(), _leave_to_cancellation)) is not None:
+            while (
+                piece := await self.ticket.wait_for(mailbox.next(), _leave_to_cancellation)
+            ) is not None:
                 self.ticket.queued_at = 0
                 yield piece
 
@@ -208,4 +201,3 @@ class Inference(Visit):
             left = left and left - len(next(iter(piece.values())))
             yield piece
             self._clock_start = time.monotonic()
-

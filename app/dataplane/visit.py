@@ -9,7 +9,13 @@ from typing import Self, TypeVar
 from tensorserve.dataplane.figures import Timing
 from tensorserve.dataplane.plane import DataPlane
 from tensorserve.dataplane.ticket import Ticket
-from tensorserve.errors import BusyError, DeadlineError, DisconnectedError, Failure, describe_failure
+from tensorserve.errors import (
+    BusyError,
+    DeadlineError,
+    DisconnectedError,
+    Failure,
+    describe_failure,
+)
 from tensorserve.models.repository.served import ServedModel
 
 T = TypeVar("T")

@@ -42,7 +42,9 @@ def test_every_example_in_the_openapi_document_works(server):
         post = item.get("post", {})
         if "repository" in path or not post:
             continue
-        names = {each["name"]: each["example"] for each in post["parameters"] if each["in"] == "path"}
+        names = {
+            each["name"]: each["example"] for each in post["parameters"] if each["in"] == "path"
+        }
         body = post["requestBody"]["content"]["application/json"]
         example = body.get("example") or body["examples"]["chain"]["value"]
         response = server.post(path.format(**names), json=example)
@@ -53,7 +55,9 @@ def test_every_example_in_the_openapi_document_works(server):
 
 def test_the_document_has_every_route_and_a_schema_for_every_success(server):
     paths = server.get("/openapi.json").json()["paths"]
-    routes = {each.path for router in (v1, v2) for each in router.router.routes + router.TENSOR_ROUTES}
+    routes = {
+        each.path for router in (v1, v2) for each in router.router.routes + router.TENSOR_ROUTES
+    }
     assert {path for path in routes if "{task}" not in path} < paths.keys()
     for path, item in paths.items():
         [entry] = item.values()
@@ -67,7 +71,7 @@ def test_the_document_has_every_route_and_a_schema_for_every_success(server):
         ("[]", 400, "one JSON object"),
         ('{"equation": "i", "shapes": [[1]], "other": 1}', 422, "equation, "),
         ('{"equation": "i", "shapes": [["1"]]}', 422, "shapes"),
-        (json.dumps({"equation": "...", "shapes": [[2**62] * 18]}), 422, "shapes"),
+        (json.dumps({"equation": "...,...", "shapes": [[2**62] * 18] * 2}), 422, "shapes"),
     ],
 )
 def test_a_route_without_tensors_has_the_same_errors(server, content, status, cause):
