@@ -98,6 +98,17 @@ def test_a_gpu_gets_one_graph_of_low_rank_and_is_told_its_memory(monkeypatch):
     assert 2 * result.nbytes <= job.cost.device_bytes <= 4 * result.nbytes
 
 
+@pytest.mark.parametrize(("length", "on_device"), [(10, True), (11, False)])
+def test_a_tensor_that_a_gpu_cannot_index_sends_the_work_to_the_host(length, on_device):
+    runtime = Runtime(RuntimeConfig(device="cpu"))
+    runtime.target, runtime.host = Target(tiled=False, max_elements=100), Runtime(runtime.config)
+    x = np.arange(length, dtype="f4")
+    job = EINSUM.plan({"a": x, "b": x}, {"equation": "i,j"}, runtime)
+    np.testing.assert_array_equal(job.run()["output"], np.outer(x, x))
+    assert (job.cost.device_bytes > 0) == on_device
+    assert (runtime.host.cache_statistics()["misses"] == 0) == on_device
+
+
 def test_the_plan_keeps_labels_of_size_one():
     plan = einsum_plan("ij,jk,kl->il", (1, 1), (1, 1), (1, 1))
     assert [step["equation"] for step in plan["steps"]] == ["ij,jk->ik", "kl,ik->il"]
