@@ -1,6 +1,6 @@
 """One declaration of an operation, from which Python, /v1, /v2 and the web page all work."""
 
-from collections.abc import Callable, Generator, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Generator, Hashable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
@@ -44,7 +44,7 @@ class Cost(NamedTuple):
     result_bytes: int
     scratch_bytes: int = 0
     device_bytes: int = 0
-    """What it holds at once on a device that has memory of its own."""
+    """What it holds at once on a device that has memory of its own. It is never a guess."""
     guessed: bool = False
     """Whether the work is unknown until it has run. A guess may steer, but never refuse."""
 
@@ -82,6 +82,22 @@ class Listener(Protocol):
         """Exactly once, also after a cancellation, and when the work holds no more memory."""
 
 
+class ModelCall(NamedTuple):
+    model: str
+    version: str | None
+    task: str | None
+    tensors: Results
+    parameters: dict[str, Any]
+
+
+class Finished(NamedTuple):
+    results: Results
+    scalars: Mapping[str, int]
+
+
+CallModel = Callable[[ModelCall], Awaitable[Finished]]
+
+
 class Job(NamedTuple):
     """A validated request whose cost is known and for which nothing is allocated yet."""
 
@@ -95,6 +111,8 @@ class Job(NamedTuple):
     enqueue: Callable[[Listener], None] | None = None
     """For a model whose requests join and leave its runs: a server calls this in place of `run`
     or `stream`. It returns at once, and the work keeps the cancellation and budget then current."""
+    compose: Callable[[CallModel], Awaitable[Finished]] | None = None
+    """For a job that consists of calls to served models: a server awaits this in place of `run`."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.errors import InvalidValueError
-from tensorserve.kernels.operation import Job, Operation, Results
+from tensorserve.kernels.operation import Finished, Job, Operation, Results
 
 Reply = TypeVar("Reply")
 
@@ -39,3 +39,21 @@ class Codec(ABC, Generic[Reply]):
         raise InvalidValueError(
             "this call gives one reply; a stream needs /v1 or gRPC's ModelStreamInfer", "stream"
         )
+
+
+class InProcess(Codec[Finished]):
+    """For a caller that has the tensors at hand, and wants them back as they are."""
+
+    reading_work = 0
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def read(self) -> Call:
+        return self._call
+
+    def expect(self, result_bytes: int) -> float:
+        return 0
+
+    def write(self, job: Job, results: Results) -> Finished:
+        return Finished(results, job.scalars)

@@ -39,6 +39,8 @@ class Timing:
     """A request's seconds in each part of its way."""
 
     queue = reading = compute = writing = 0.0
+    steps: tuple[tuple[str, float], ...] = ()
+    """Of a pipeline: each step's model and seconds, in the order in which they ended."""
 
 
 class VersionFigures:

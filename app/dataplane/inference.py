@@ -1,22 +1,39 @@
 """The path that every inference takes: read, plan, run where its work belongs, and write."""
 
+import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from tensorserve.dataplane.codec import Call, Codec, Reply
+from tensorserve.dataplane.codec import Call, Codec, InProcess, Reply
 from tensorserve.dataplane.lanes import LONG_WORK, SHORT_WORK, run_as_request
 from tensorserve.dataplane.mailbox import Mailbox
+from tensorserve.dataplane.ticket import Ticket
 from tensorserve.dataplane.visit import Visit
 from tensorserve.errors import (
     BusyError,
 )
-from tensorserve.kernels.errors import DeviceMemoryError, LimitError
-from tensorserve.kernels.operation import BRIEF_WORK, Job, Listener, Results
+from tensorserve.kernels.budget import current_budget
+from tensorserve.kernels.errors import (
+    DeviceMemoryError,
+    LimitError,
+    ModelFaultError,
+)
+from tensorserve.kernels.operation import (
+    BRIEF_WORK,
+    CallModel,
+    Finished,
+    Job,
+    Listener,
+    ModelCall,
+    Results,
+)
 
 T = TypeVar("T")
+
+_DEEPEST_PIPELINE = 16
 
 _Stages = Iterator[float]
 """Does its work in stages, and yields the length of each, in operations, before it begins."""
@@ -36,6 +53,7 @@ class Inference(Visit):
     _rows = 1
     _priority = 0
     _ran_in_queue = False
+    _depth = 0
 
     def _record(self, error: BaseException | None, seconds: float) -> None:
         if error:
@@ -84,15 +102,15 @@ class Inference(Visit):
         yield call.operation.planning_work(call.tensors)
         self._job = job = call.operation.plan(call.tensors, call.parameters, self._plane.runtime)
         cost = job.cost
+        if cost.device_bytes:
+            budget = self._plane.admission.device_memory
+            self.ticket.device_bytes = budget.take(0, cost.device_bytes)
         if cost.guessed:
             # A shared run works on a copy of its requests' tensors.
             self.reserve(_size(call.tensors) if job.batchable else 0)
             return
         self._check_work(cost.work)
         self._claim(cost.result_bytes + cost.scratch_bytes)
-        if cost.device_bytes:
-            budget = self._plane.admission.device_memory
-            self.ticket.device_bytes = budget.take(0, cost.device_bytes)
         if job.stream:
             return
         yield cost.work + codec.expect(cost.result_bytes)
@@ -150,9 +168,12 @@ class Inference(Visit):
             affordable = SHORT_WORK if work < SHORT_WORK else LONG_WORK
             work = await self._run_in_lane(work, partial(advance, affordable))
 
+    def _mark_long(self) -> None:
+        self._plane.admission.mark_long(self.ticket)
+
     async def _run_in_lane(self, work: float, function: Callable[[], T]) -> T:
         if work >= LONG_WORK:
-            self._plane.admission.mark_long(self.ticket)
+            self._mark_long()
         queued = time.monotonic()
 
         def run() -> T:
@@ -164,6 +185,8 @@ class Inference(Visit):
 
     async def _run_by_model(self, job: Job) -> Results:
         """For work of unknown length, which waits only behind its own model's."""
+        if job.compose:
+            return await self._composed(job, job.compose)
         if job.enqueue:
             with self._enqueued(job.enqueue) as mailbox:
                 return await self.ticket.wait_for(mailbox.outcome, _leave_to_cancellation)
@@ -174,6 +197,28 @@ class Inference(Visit):
         self.timing.queue += run.queue_seconds
         self.timing.compute += run.compute_seconds
         return run.results
+
+    async def _composed(
+        self, job: Job, compose: Callable[[CallModel], Awaitable[Finished]]
+    ) -> Results:
+        async def call(step: ModelCall) -> Finished:
+            with _Step(self, step.model) as inference:
+                model = await inference.find_model(step.model, step.version)
+                operation = model.operation(step.task)
+                own = Call(operation, step.tensors, step.parameters, priority=self._priority)
+                return await inference.answer(InProcess(own))
+
+        async def run() -> Finished:
+            current_budget.set(self._claim)
+            return await compose(call)
+
+        start = self.ticket.queued_at = time.monotonic()
+        steps = asyncio.create_task(run())
+        with self._watched():
+            results, scalars = await self.ticket.wait_for(steps, steps.cancel)
+        self.ticket.queued_at, self.timing.compute = 0, time.monotonic() - start
+        self._job = job._replace(scalars=scalars)
+        return results
 
     @contextmanager
     def _enqueued(self, enqueue: Callable[[Listener], None]) -> Iterator[Mailbox]:
@@ -201,3 +246,31 @@ class Inference(Visit):
             left = left and left - len(next(iter(piece.values())))
             yield piece
             self._clock_start = time.monotonic()
+
+
+class _Step(Inference):
+    """A pipeline's call to a model. It waits for no place, so pipelines cannot block each other.
+
+    The place and the deadline are its pipeline's, which stops it by cancelling its task.
+    """
+
+    def __init__(self, pipeline: Inference, model_name: str) -> None:
+        super().__init__(pipeline._plane, pipeline.request_id, model_name)
+        self._pipeline, self._depth = pipeline, pipeline._depth + 1
+        self._clock_start, self._timeout = pipeline._clock_start, pipeline._timeout
+
+    def __enter__(self) -> Self:
+        if self._depth > _DEEPEST_PIPELINE:
+            raise ModelFaultError(f"pipelines call each other over {_DEEPEST_PIPELINE} deep")
+        self.ticket = Ticket(self._model_name)
+        return self
+
+    def _record(self, error: BaseException | None, seconds: float) -> None:
+        self._pipeline.timing.steps += ((self._model_name, seconds),)
+        super()._record(error, seconds)
+
+    def _mark_long(self) -> None:
+        self._pipeline._mark_long()
+
+    def _watched(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()

@@ -7,7 +7,7 @@ new requests, and then swap. No caller can therefore see a new version and after
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -17,6 +17,7 @@ from tensorserve.dataplane.store import Outcome, failed_load
 from tensorserve.kernels.errors import InvalidValueError, ModelError, NotFoundError, excerpt
 from tensorserve.models.repository.catalog import BUILT_IN, RESERVED, model_folders, visible
 from tensorserve.models.repository.layout import GRAPH
+from tensorserve.models.repository.loading import used_models
 from tensorserve.settings import Settings
 
 logger = logging.getLogger("tensorserve")
@@ -36,7 +37,7 @@ class WorkerGoneError(Exception):
 class Worker(Protocol):
     """A `ModelStore`, here or in another process."""
 
-    async def prepare(self, name: str, folder: Path) -> Outcome: ...
+    async def prepare(self, name: str, folder: Path, findings: dict[str, object]) -> Outcome: ...
     async def discard(self, name: str) -> None: ...
     async def hold(self, names: list[str]) -> None: ...
     async def commit(self, name: str, outcome: Outcome) -> None: ...
@@ -85,10 +86,19 @@ class Rollouts:
             reason = f"a model must lie in a version folder: REPOSITORY/NAME/1/{GRAPH}"
             alone = not any(path.is_dir() for path in visible(root))
             await self._commit(stray.name, Outcome((), {}, reason, alone), self.workers)
-        async with asyncio.TaskGroup() as loads:
-            for name, folder in folders.items():
-                load = loads.create_task(self._load(name, folder, at_start=True))
-                if not (await asyncio.wait([load], timeout=_PATIENCE_SECONDS))[0]:
+        loads: dict[str, asyncio.Task[None]] = {}
+
+        async def load(name: str, after: list[asyncio.Task[None]]) -> None:
+            if after:
+                await asyncio.wait(after)
+            await self._load(name, folders[name], at_start=True)
+
+        async with asyncio.TaskGroup() as group:
+            for name, used in (await asyncio.to_thread(_used_first, folders, folders)).items():
+                loads[name] = group.create_task(
+                    load(name, [loads[each] for each in used & loads.keys()])
+                )
+                if not (await asyncio.wait([loads[name]], timeout=_PATIENCE_SECONDS))[0]:
                     logger.info("Still loading %r", name)
 
     async def join(self, worker: Worker) -> None:
@@ -101,15 +111,19 @@ class Rollouts:
                 if (outcome := self._outcomes.get(name)) is None:
                     continue
                 if outcome.versions:
-                    own = await worker.prepare(name, self._sources[name])
+                    own = await worker.prepare(name, self._sources[name], outcome.findings)
                     if missing := _missing(outcome.versions, own):
                         raise ModelError(f"cannot load {name!r} as the others did: {missing}")
                 await worker.commit(name, outcome)
         await worker.finish_start()
 
     async def load(self, name: str) -> None:
-        """Load or reload. On failure, whatever was being served stays."""
-        if failure := await self._load(name, self._folder(name), at_start=False):
+        """Load or reload, after any missing models that it calls. A failure changes nothing."""
+        folder, folders = self._folder(name), model_folders(self._settings.model_repository)
+        for used in await asyncio.to_thread(_used_first, [name], folders):
+            if used not in (name, *RESERVED) and not self._outcomes.get(used, _UNLOADED).versions:
+                await self._load(used, folders[used], at_start=False)
+        if failure := await self._load(name, folder, at_start=False):
             raise ModelError(failure)
 
     async def unload(self, name: str) -> None:
@@ -125,9 +139,9 @@ class Rollouts:
         for name in [name for name in self._outcomes if name not in folders]:
             async with self._locks[name]:
                 await self._commit(name, _REMOVED, list(self.workers))
-        for name, folder in folders.items():
+        for name in await asyncio.to_thread(_used_first, folders, folders):
             if self._outcomes.get(name) != _UNLOADED:
-                await self._load(name, folder, at_start=False)
+                await self._load(name, folders[name], at_start=False)
         logger.info("Reloaded the repository")
 
     def _folders(self) -> dict[str, Path]:
@@ -188,6 +202,25 @@ class Rollouts:
             await asyncio.to_thread(self._snapshots.remove, source)
 
 
+def _used_first(names: Iterable[str], folders: Mapping[str, Path]) -> dict[str, set[str]]:
+    """Each of these and of the models that they call, after those that it calls, and with them.
+
+    A cycle is cut anywhere, and left for the loads to refuse.
+    """
+    ordered: dict[str, set[str]] = {}
+
+    def visit(name: str, callers: frozenset[str]) -> None:
+        if name in folders and name not in ordered and name not in callers:
+            used = used_models(folders[name])
+            for each in sorted(used):
+                visit(each, callers | {name})
+            ordered[name] = used
+
+    for name in names:
+        visit(name, frozenset())
+    return ordered
+
+
 def _missing(versions: Collection[str], outcome: Outcome) -> str:
     absent = sorted(set(versions) - set(outcome.versions))
     return "; ".join(outcome.failed.get(version, outcome.reason) for version in absent)
@@ -197,14 +230,15 @@ async def _prepare(name: str, folder: Path, workers: list[Worker], cautious: boo
     """What all workers can serve. If `cautious`, one goes first, in case the model kills it."""
     outcomes: list[Outcome] = []
     for group in (workers[:1], workers[1:]) if cautious else (workers,):
-        outcomes += await _ask(group, lambda worker: worker.prepare(name, folder))
+        outcomes += await _ask(group, lambda worker: worker.prepare(name, folder, {}))
         if not outcomes:
             return Outcome(reason="a worker died while it was loading", blocks_readiness=True)
         if refusal := next((each for each in outcomes if not each.versions), None):
             return refusal
     failed = {version: why for each in outcomes for version, why in each.failed.items()}
     versions = tuple(version for version in outcomes[0].versions if version not in failed)
-    return Outcome(versions, failed, "" if versions else "; ".join(failed.values()), not versions)
+    reason = "" if versions else "; ".join(failed.values())
+    return Outcome(versions, failed, reason, not versions, outcomes[0].findings)
 
 
 async def _wait_for_files(root: Path) -> None:

@@ -13,7 +13,8 @@ from tensorserve.kernels.cancellation import Cancellation
 from tensorserve.kernels.errors import TensorserveError
 from tensorserve.kernels.runtime import Runtime
 from tensorserve.models.repository.catalog import RESERVED, Catalog, Entry
-from tensorserve.models.repository.loading import ForeignModelError, load_versions
+from tensorserve.models.repository.kind import ForeignModelError
+from tensorserve.models.repository.loading import load_versions
 from tensorserve.models.repository.served import ServedModel
 
 logger = logging.getLogger("tensorserve")
@@ -22,12 +23,13 @@ LOADER_THREAD = "tensorserve-load"
 
 
 class Outcome(NamedTuple):
-    """An entry without its models, which can travel between processes and be compared."""
+    """An entry without its models, which can travel between processes."""
 
     versions: tuple[str, ...] = ()
     failed: dict[str, str] = {}  # noqa: RUF012
     reason: str = ""
     blocks_readiness: bool = False
+    findings: dict[str, object] = {}  # noqa: RUF012
 
 
 def failed_load(name: str, error: Exception) -> Outcome:
@@ -73,7 +75,7 @@ class ModelStore:
             if not change.done():
                 change.set_result(None)
 
-    async def prepare(self, name: str, folder: Path) -> Outcome:
+    async def prepare(self, name: str, folder: Path, findings: dict[str, object]) -> Outcome:
         """Load and warm a model, but do not serve it yet."""
         cancellation, result = Cancellation(), Future[dict[str, ServedModel]]()
         failed: dict[str, str] = {}
@@ -81,7 +83,9 @@ class ModelStore:
         def load() -> None:
             result.set_running_or_notify_cancel()
             try:
-                loading = partial(load_versions, name, folder, self._runtime)
+                loading = partial(
+                    load_versions, name, folder, self._runtime, self.catalog.get, findings
+                )
                 versions = run_as_request(loading, cancellation)
                 failed.update(versions.failed)
                 result.set_result(versions.served)
@@ -101,7 +105,11 @@ class ModelStore:
             if not result.done():
                 cancellation.cancel()
         self._prepared[name] = served
-        return Outcome(tuple(served), failed)
+        return Outcome(
+            tuple(served),
+            failed,
+            findings={version: model.findings for version, model in served.items()},
+        )
 
     async def discard(self, name: str) -> None:
         self._prepared.pop(name, None)
@@ -116,7 +124,9 @@ class ModelStore:
         """Serve what was prepared, as far as `outcome` names it."""
         prepared = self._prepared.pop(name, {})
         versions = {version: prepared[version] for version in outcome.versions}
-        self.catalog.entries[name] = Entry(versions, *outcome[1:])
+        self.catalog.entries[name] = Entry(
+            versions, outcome.failed, outcome.reason, outcome.blocks_readiness
+        )
         self.held.discard(name)
         self.memory_was_freed = True
         self._changed()

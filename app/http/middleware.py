@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable
+from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -10,6 +11,8 @@ from tensorserve.dataplane.plane import DataPlane
 from tensorserve.http.exchange import SCOPE_KEY, Exchange
 
 _FIRST_SEGMENTS = {"", "v1", "v2", "metrics", "docs", "openapi.json", "static", "docs-static"}
+_TIMED_STEPS = 32
+"""Proxies allow a response a few KiB of headers."""
 
 
 class PathPrefix:
@@ -57,9 +60,10 @@ def _own_headers(exchange: Exchange) -> list[tuple[bytes, bytes]]:
     if inference := exchange.inference:
         timing, total = inference.timing, time.monotonic() - inference.started
         times = timing.queue * 1e3, timing.compute * 1e3, total * 1e3
-        headers.append(
-            (b"server-timing", b"queue;dur=%.2f, compute;dur=%.2f, total;dur=%.2f" % times)
-        )
+        text = b"queue;dur=%.2f, compute;dur=%.2f, total;dur=%.2f" % times
+        for model, seconds in timing.steps[:_TIMED_STEPS]:
+            text += b', step;desc="%s";dur=%.2f' % (quote(model[:40]).encode(), seconds * 1e3)
+        headers.append((b"server-timing", text))
     if exchange.plane.draining:
         headers.append((b"connection", b"close"))
     return headers

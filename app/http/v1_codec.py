@@ -26,7 +26,7 @@ from tensorserve.http.tensor_route import (
     with_seed,
 )
 from tensorserve.kernels.arrays import Array, DType
-from tensorserve.kernels.errors import InvalidTypeError, InvalidValueError, NotFoundError, excerpt
+from tensorserve.kernels.errors import InvalidTypeError, InvalidValueError, excerpt
 from tensorserve.kernels.operation import Job, Results, TensorSpec
 from tensorserve.models.audio import pcm16, read_audio, wav_bytes, wav_header
 from tensorserve.models.repository.served import ServedModel
@@ -112,12 +112,7 @@ class V1Codec(HttpCodec):
 
     def take(self, model: ServedModel, body: memoryview) -> None:
         super().take(model, body)
-        if self._task and self._task not in model.operations:
-            raise NotFoundError(
-                f"the model {excerpt(model.name)} cannot {excerpt(self._task)}; "
-                f"it can: {', '.join(model.operations)}"
-            )
-        self._operation = model.operations[self._task] if self._task else model.default_operation
+        self._operation = model.operation(self._task)
         if self._wanted == WAV and not self._audio_output():
             raise InvalidValueError(
                 f"{self._operation.name} makes no audio; accept JSON, {NPY} or {NPZ}"
@@ -147,7 +142,8 @@ class V1Codec(HttpCodec):
             name = next(iter(operation.named_inputs), "input")
             tensors[name] = npy.read_npy(body, name)
         elif operation.inputs and operation.inputs[0].audio:
-            tensors["audio"], rate = read_audio(io.BytesIO(body), self._allow_inflated)
+            name = operation.inputs[0].name
+            tensors[name], rate = read_audio(io.BytesIO(body), self._allow_inflated)
             if "sample_rate" in operation.parameters.model_fields:
                 parameters["sample_rate"] = rate
         else:

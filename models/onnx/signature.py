@@ -79,7 +79,7 @@ class Signature:
         feeds = dict(tensors)
         for name, (outer, inner) in self._reshaped_inputs.items():
             if name in feeds:
-                feeds[name] = _reshaped(feeds[name], outer, inner)
+                feeds[name] = reshaped(feeds[name], outer, inner)
         return self.ragged.feeds(feeds) if self.ragged else feeds
 
     def results(self, outputs: Results, tensors: Tensors) -> Results:
@@ -89,7 +89,7 @@ class Signature:
                     f"the model gave {name} the shape {list(outputs[name].shape)}, "
                     f"but its configuration reshapes {list(inner)}"
                 )
-            outputs[name] = _reshaped(outputs[name], inner, outer)
+            outputs[name] = reshaped(outputs[name], inner, outer)
         return self.ragged.results(outputs, tensors) if self.ragged else outputs
 
     def _entries(self, entries: Any, specs: dict[str, TensorSpec], side: str) -> dict[str, Any]:
@@ -111,7 +111,7 @@ class Signature:
         elif own.inner == () and outer == (1,):
             inner = ()
         merged = _merged(inner, inner if own.inner is None else own.inner)
-        if merged is None or min(*outer, *inner) < -1 or _fixed_part(outer) != _fixed_part(inner):
+        if merged is None or min(*outer, *inner) < -1 or fixed_part(outer) != fixed_part(inner):
             shapes = f"{list(outer)}" + f", reshaped to {list(inner)}" * (inner != outer)
             claim = f"gives {spec.name!r} the shape {shapes}"
             overruled(self._name, claim, f"the graph has {list(spec.shape)}")
@@ -158,7 +158,7 @@ def _merged(a: Shape, b: Shape) -> Shape | None:
     return merged if fits(merged, a) and fits(merged, b) else None
 
 
-def _fixed_part(shape: Shape) -> tuple[int, int]:
+def fixed_part(shape: Shape) -> tuple[int, int]:
     """Equal for two shapes if one can be reshaped to the other."""
     return shape.count(-1), math.prod(size for size in shape if size != -1)
 
@@ -169,5 +169,5 @@ def _filled(target: Shape, actual: Iterable[int], source: Shape) -> Shape:
     return tuple(next(variable) if size == -1 else size for size in target)
 
 
-def _reshaped(array: Array, source: Shape, target: Shape) -> Array:
+def reshaped(array: Array, source: Shape, target: Shape) -> Array:
     return array.reshape(_filled(target, array.shape, source))

@@ -6,8 +6,20 @@ from typing import Any, NamedTuple
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from tensorserve.kernels.errors import ModelError, NotFoundError, excerpt
 from tensorserve.kernels.operation import Declaration, Operation
 from tensorserve.kernels.runtime import Runtime
+from tensorserve.models.repository.served import ServedModel
+
+FindModel = Callable[[str, str | None], ServedModel]
+
+
+class ForeignModelError(ModelError):
+    """The folder is meant for another server, and is no reason for this one to be unready."""
+
+
+def no_models(name: str, version: str | None) -> ServedModel:
+    raise NotFoundError(f"there is no model {excerpt(name)}")
 
 
 class Source(NamedTuple):
@@ -17,6 +29,10 @@ class Source(NamedTuple):
     version: Path
     config: ModelConfig
     """A kind's `load` gets its own copy, and corrects it to what is in effect."""
+    find: FindModel = no_models
+    """Gives the models that its kind `uses`."""
+    findings: object = None
+    """From another worker's load of it. They hold even if those models have changed since."""
 
 
 class Loaded(NamedTuple):
@@ -24,6 +40,8 @@ class Loaded(NamedTuple):
     """The first is the default."""
     labels: Mapping[str, Sequence[str]] = {}
     """The names of an output's classes, where the model holds them itself."""
+    findings: object = None
+    """What was learned from other models, as data that can be pickled."""
 
 
 class Kind(NamedTuple):
@@ -39,3 +57,5 @@ class Kind(NamedTuple):
     """The fields of `config.pbtxt` that it honours, beyond those that every kind does."""
     tasks: Callable[[], Iterable[tuple[str, Declaration[Any]]]] = tuple
     """For /docs: each task's declaration, after a model on which its example works."""
+    uses: Callable[[Source], Sequence[tuple[str, str | None]]] = lambda source: ()
+    """The names and versions of the served models that it calls, which are loaded first."""

@@ -6,12 +6,15 @@ from typing import Any
 from tensorserve.kernels.operation import Declaration
 from tensorserve.models.decoding.kind import STEP_DECODER
 from tensorserve.models.onnx.kind import ONNX
+from tensorserve.models.pipeline.kind import ENSEMBLE, PIPELINE
 from tensorserve.models.tokenizer.kind import TOKENIZER
 from tensorserve.models.waveflow.kind import WAVEFLOW
 
 KINDS = (
     WAVEFLOW,
     STEP_DECODER,
+    PIPELINE,
+    ENSEMBLE,
     ONNX,
     TOKENIZER,
 )

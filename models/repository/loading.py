@@ -1,6 +1,9 @@
 """Loading a model folder of any kind."""
 
 import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
@@ -11,7 +14,7 @@ from tensorserve.kernels.inference_mode import inference_mode
 from tensorserve.kernels.runtime import Runtime
 from tensorserve.models.repository import layout
 from tensorserve.models.repository.effective_config import overruled, settle
-from tensorserve.models.repository.kind import Kind, Source
+from tensorserve.models.repository.kind import FindModel, ForeignModelError, Kind, Source, no_models
 from tensorserve.models.repository.kinds import KINDS
 from tensorserve.models.repository.served import ServedModel, Versions, serve
 from tensorserve.models.repository.triton_config import FILE, read_config
@@ -29,11 +32,20 @@ _FOREIGN_FILES = {
 }
 
 
-class ForeignModelError(ModelError):
-    """The folder is meant for a back end that tensorserve does not have."""
+def _foreign(back_end: str) -> ForeignModelError:
+    return ForeignModelError(f"it needs {excerpt(back_end)}, and tensorserve runs only ONNX models")
 
-    def __init__(self, back_end: str) -> None:
-        super().__init__(f"it needs {excerpt(back_end)}, and tensorserve runs only ONNX models")
+
+def used_models(folder: Path) -> set[str]:
+    """The models that this one calls. A folder's faults are left for its load to report."""
+    names: set[str] = set()
+    with suppress(ModelError, OSError):
+        config = read_config(folder)
+        for version in _select(folder, config).values():
+            with suppress(ModelError):
+                source = Source(folder.name, version, config)
+                names.update(name for name, _ in _kind(source).uses(source))
+    return names
 
 
 def selected_versions(folder: Path) -> dict[str, Path]:
@@ -43,7 +55,13 @@ def selected_versions(folder: Path) -> dict[str, Path]:
 
 
 @inference_mode()
-def load_versions(name: str, folder: Path, runtime: Runtime) -> Versions:
+def load_versions(
+    name: str,
+    folder: Path,
+    runtime: Runtime,
+    find: FindModel = no_models,
+    findings: Mapping[str, object] = {},
+) -> Versions:
     """Every version that the policy selects, loaded and warm. Raises if there would be none."""
     config = read_config(folder, name)
     served: dict[str, ServedModel] = {}
@@ -52,7 +70,9 @@ def load_versions(name: str, folder: Path, runtime: Runtime) -> Versions:
     for number, version in _select(folder, config).items():
         check_cancelled()
         try:
-            served[number] = _load(Source(name, version, config), runtime)
+            served[number] = _load(
+                Source(name, version, config, find, findings.get(number)), runtime
+            )
         except CancelledError:
             raise
         except Exception as error:  # Whatever one version does, the others are served.
@@ -76,15 +96,20 @@ def _reason(error: Exception) -> str:
     return f"{type(error).__name__}; the log has the details"
 
 
+def _has_no_files(config: ModelConfig) -> bool:
+    """An ensemble's version folder is empty, so git and object stores drop it."""
+    return bool(config.HasField("ensemble_scheduling"))
+
+
 def _select(folder: Path, config: ModelConfig) -> dict[str, Path]:
     """A version that the policy names is listed even if it is missing."""
     known = {"", *(back_end for kind in KINDS for back_end in kind.back_ends)}
     for back_end in (config.platform, config.backend):
         if back_end not in known:
-            raise ForeignModelError(back_end)
+            raise _foreign(back_end)
     if config.HasField("sequence_batching"):
-        raise ForeignModelError("sequence batching")
-    numbers = list(layout.version_folders(folder))
+        raise _foreign("sequence batching")
+    numbers = list(layout.version_folders(folder)) or [1] * _has_no_files(config)
     if not numbers:
         raise ModelError(f"it has no numbered version folder; the layout is NAME/1/{layout.GRAPH}")
     policy = config.version_policy
@@ -101,16 +126,16 @@ def _select(folder: Path, config: ModelConfig) -> dict[str, Path]:
 
 
 def _load(source: Source, runtime: Runtime) -> ServedModel:
-    name, version, asked = source
-    if not version.is_dir():
+    name, version, asked = source.name, source.version, source.config
+    if not version.is_dir() and not _has_no_files(asked):
         raise ModelError("version_policy names it, but it has no folder")
     kind = _kind(source)
     source = source._replace(config=settle(name, asked, kind.config_fields))
-    operations, labels = kind.load(source, runtime)
+    operations, labels, findings = kind.load(source, runtime)
     labels = {**labels, **_read_labels(source)}
     model = serve(name, version.name, kind.name, operations, source.config, labels)
     warm_up(model.default_operation, source, runtime)
-    return model
+    return replace(model, uses=kind.uses(source), findings=findings)
 
 
 def _kind(source: Source) -> Kind:
@@ -127,7 +152,7 @@ def _kind(source: Source) -> Kind:
             return kind
     for file, back_end in _FOREIGN_FILES.items():
         if (source.version / file).exists():
-            raise ForeignModelError(back_end)
+            raise _foreign(back_end)
     raise ModelError(f"it has no {source.config.default_model_filename or layout.GRAPH}")
 
 

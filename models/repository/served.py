@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from tensorserve.kernels.errors import NotFoundError, excerpt
 from tensorserve.kernels.operation import Operation
 from tensorserve.models.repository.effective_config import complete
 
@@ -23,6 +24,18 @@ class ServedModel:
     """The configuration that is in effect, in Triton's schema."""
     labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The names of an output's classes."""
+    uses: Sequence[tuple[str, str | None]] = ()
+    """The names and versions of the served models that it calls."""
+    findings: object = None
+    """What its load learned from those."""
+
+    def operation(self, task: str | None) -> Operation[Any]:
+        if task is not None and task not in self.operations:
+            raise NotFoundError(
+                f"the model {excerpt(self.name)} cannot {excerpt(task)}; "
+                f"it can: {', '.join(self.operations)}"
+            )
+        return self.default_operation if task is None else self.operations[task]
 
     @property
     def default_operation(self) -> Operation[Any]:

@@ -1,0 +1,1 @@
+"""Chains of served models and built-in operations."""
