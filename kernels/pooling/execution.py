@@ -10,7 +10,7 @@ import numpy as np
 from tensorserve.kernels.arrays import Array, Shape
 from tensorserve.kernels.operation import WORK_PER_ELEMENT, Cost
 from tensorserve.kernels.pooling.lowering import Lowered, lower
-from tensorserve.kernels.pooling.pieces import Piece, cut, smallest_piece
+from tensorserve.kernels.pooling.pieces import Piece, cut, oversized_piece
 from tensorserve.kernels.pooling.reductions.native import MaxPool
 from tensorserve.kernels.pooling.strategy import Strategy, cpu_strategy, gpu_strategy
 from tensorserve.kernels.pooling.volume import Volume
@@ -77,11 +77,8 @@ def _effort(volume: Volume, strategy: Strategy) -> tuple[Effort, float]:
     has_steps = any(not isinstance(each, MaxPool) for each in strategy.reductions)
     elements = tuned.TEMPORARY_INPUT_SHARE * inputs + tuned.TEMPORARY_OUTPUT_SHARE * outputs
     temporary = elements * (has_steps + bool(cast) + (how.mode == "min")) * how.working.itemsize
-    # ONNX Runtime shares out its own pooling by planes.
-    if volume.planes > 1:
-        shared = tuned.THREADED_SHARE if has_steps else 1
-    else:
-        shared = tuned.ONE_PLANE_THREADED_SHARE * has_steps
+    # ONNX Runtime shares work out by planes.
+    shared = (tuned.THREADED_SHARE if has_steps else 1) * (volume.planes > 1)
     scanned = how.mode != "mean" and how.given.kind == "f" and strategy.needs_finite
     serial = time * (1 - shared) + scanned * inputs * how.given.itemsize * tuned.SCANNED_BYTE
     fits = temporary <= tuned.RUN_TILES * costs.TILE_BYTES
@@ -110,7 +107,7 @@ def _cost(volume: Volume, shape: Shape, target: Target) -> Cost:
     if not target.tiled:
         held = inputs * how.given.itemsize + _peak_bytes(volume, _largest(volume)) + result_bytes
         return Cost(work, result_bytes, device_bytes=held)
-    if (piece := smallest_piece(volume)) > tuned.LARGEST_PIECE:
+    if piece := oversized_piece(volume):
         return Cost(work, result_bytes, min(target.threads, outputs) * _peak_bytes(volume, piece))
     return Cost(work, result_bytes)
 
@@ -139,11 +136,20 @@ class Pooling:
         effort, temporary = _effort(volume, strategy)
         if (run := choose_run(effort, threads)) is not Run.TILED:
             return _Route(lower(volume, strategy), run is Run.THREADED)
-        # A short stretch of a long axis has faster lowerings, so slow work is cut too.
         time = effort.shared + effort.serial
         room = max(1, min(tuned.RUN_TILES, tuned.ALL_RUNS_TILES / threads))
-        streamed = max(temporary / room, volume.inputs / tuned.TILE_INPUTS_PER_BYTE, time)
-        return _Route(None, tiles=tile_count(time, streamed, threads))
+        # Large tiles spend less in Python, but a short stretch of a long axis may have a faster
+        # lowering. For that reason slow work is cut too.
+        few, many = (tile_count(time, max(temporary / n, time), threads) for n in (room, 1))
+        if few == many or self._time_in_tiles(few) * tuned.SPILLING < self._time_in_tiles(many):
+            return _Route(None, tiles=few)
+        return _Route(None, tiles=many)
+
+    def _time_in_tiles(self, count: int) -> float:
+        pieces = cut(self._volume, count, self._target.threads)
+        typical = pieces[len(pieces) // 2].volume
+        each = cpu_strategy(typical, finite=True).nanoseconds if typical.inputs else 0
+        return each * self._volume.outputs / typical.outputs + len(pieces) * costs.PIECE_NANOSECONDS
 
     @cached_property
     def _kept_route(self) -> _Route | None:

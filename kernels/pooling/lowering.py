@@ -34,15 +34,23 @@ class _Divisor(NamedTuple):
 def lower(volume: Volume, strategy: Strategy) -> Lowered:
     graph, how, rank = Graph(), volume.arithmetic, strategy.averaged_axes
     x = graph.cast(graph.input(how.given), how.working)
-    x, shape, divisor = _reduce(graph, x, strategy.reductions, _divisor(volume, rank))
+    averaged = native_axes(volume.axes[-rank:]) if rank else []
+    # AveragePool counts either all of the overhang or none of it.
+    counts_pads = any(
+        axis.counted_start < 0 or axis.counted_stop > axis.length for axis in averaged
+    )
+    divisor = _divisor(volume, rank, counts_pads)
+    x, shape, divisor = _reduce(graph, x, strategy.reductions, divisor)
     input_shape: Shape = (-1,)
     if rank:
-        planes = (1, -1, *volume.input_shape[-rank:])
+        planes = (1, -1, *[axis.length for axis in averaged])
         if strategy.reductions:
             x = graph.reshape(x, *planes)
         else:
             input_shape = planes
-        x, shape = _average_pool(graph, x, volume, rank)
+        windows, sizes = window_attributes(averaged), volume.output_shape
+        x = graph.op("AveragePool", x, **windows, count_include_pad=int(counts_pads))
+        shape = (1, math.prod(sizes[:-rank]), *sizes[-rank:])
     if divisor.varying or shape is None:
         x, shape = graph.reshape(x, *volume.output_shape), volume.output_shape
     if divisor.varying or divisor.uniform != 1:
@@ -66,25 +74,13 @@ def _reduce(
     return *last.emit(graph, x), divisor
 
 
-def _counts_padding(volume: Volume, rank: int) -> bool:
-    """AveragePool counts either all of the overhang or none of it."""
-    axes = native_axes(volume.axes[-rank:])
-    return any(axis.counted_start < 0 or axis.counted_stop > axis.length for axis in axes)
-
-
-def _average_pool(graph: Graph, x: Value, volume: Volume, rank: int) -> tuple[Value, Shape]:
-    windows, shape = window_attributes(native_axes(volume.axes[-rank:])), volume.output_shape
-    x = graph.op("AveragePool", x, **windows, count_include_pad=int(_counts_padding(volume, rank)))
-    return x, (1, math.prod(shape[:-rank]), *shape[-rank:])
-
-
-def _divisor(volume: Volume, averaged_axes: int) -> _Divisor:
+def _divisor(volume: Volume, averaged_axes: int, counts_pads: bool) -> _Divisor:
     how = volume.arithmetic
     if how.mode != "mean" or how.divisor:
         return _Divisor(float(how.divisor or 1), {})
     summed = len(volume.axes) - averaged_axes
     factors: list[Array | float] = [axis.divisors() for axis in volume.axes[:summed]]
-    if averaged_axes and _counts_padding(volume, averaged_axes):
+    if counts_pads:
         factors += [axis.divisors() / axis.kernel for axis in volume.axes[summed:]]
     uniform = math.prod([each for each in factors if not isinstance(each, np.ndarray)])
     varying = {index: each for index, each in enumerate(factors) if isinstance(each, np.ndarray)}

@@ -7,7 +7,7 @@ import numpy as np
 from tensorserve.kernels.arrays import Array, Shape
 from tensorserve.kernels.operation import Cost
 from tensorserve.kernels.pooling.execution import Pooling
-from tensorserve.kernels.pooling.pieces import Piece, slabs, smallest_piece
+from tensorserve.kernels.pooling.pieces import Piece, oversized_piece, slabs
 from tensorserve.kernels.pooling.volume import Volume, volume_of
 from tensorserve.kernels.runtime import Runtime, Target, costs
 from tensorserve.kernels.runtime.costs import pooling as tuned
@@ -77,7 +77,7 @@ class Passes:
 
 def plan_pooling(volume: Volume, shape: Shape, target: Target) -> Pooling | Passes:
     """`shape` is the result's."""
-    if target.tiled and smallest_piece(volume) > tuned.LARGEST_PIECE and volume.inputs:
+    if target.tiled and oversized_piece(volume) and volume.inputs:
         pooled = [index for index, axis in enumerate(volume.axes) if not axis.is_identity]
         if len(pooled) > 1:
             return Passes(volume, shape, target, pooled)

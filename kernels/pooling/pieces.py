@@ -68,11 +68,13 @@ def _pieces(volume: Volume, stacks: list[slice], parts_of_each: list[list[_Part]
     ]
 
 
-def smallest_piece(volume: Volume) -> int:
-    """About how many elements, padding included."""
-    return math.prod(
-        [min(axis.span, max(axis.kernel, 2 * (axis.kernel - axis.stride))) for axis in volume.axes]
-    )
+def oversized_piece(volume: Volume) -> int:
+    """About how many elements the smallest piece has, padding included, or 0 if few enough."""
+    elements = 1
+    for axis in volume.axes:
+        overlap = axis.kernel - axis.stride
+        elements *= min(axis.span, 2 * overlap) if overlap > axis.stride else axis.kernel
+    return elements if elements > tuned.LARGEST_PIECE else 0
 
 
 def slabs(volume: Volume, index: int, wanted: int) -> list[Piece]:

@@ -20,10 +20,8 @@ _GROUPINGS: tuple[_Groups, ...] = (
     (_DEPTH, _HEIGHT, _WIDTH),
     (_DEPTH, _HEIGHT + _WIDTH),
     (_HEIGHT + _WIDTH, _DEPTH),
-    (_DEPTH + _HEIGHT, _WIDTH),
     (_DEPTH + _HEIGHT + _WIDTH,),
     (_WIDTH, _DEPTH, _HEIGHT),
-    (_WIDTH, _DEPTH + _HEIGHT),
 )
 """Of the last three axes. Any before them go first, singly."""
 _TIME = attrgetter("nanoseconds")

@@ -26,6 +26,8 @@ def draw(seed: int, length: int) -> Array:
     That is a Fisher-Yates shuffle from the end, so its first swaps can be made here, in batches.
     """
     generator = np.random.default_rng(seed)
+    if length <= _STEP:
+        return generator.permutation(length)
     perm = np.empty(length, np.int64)
     for step in _steps(length):
         perm[step] = np.arange(step.start, step.stop)
@@ -77,16 +79,18 @@ def _swap_in_turn(perm: Array, partners: Array) -> None:
 def checked(perm: Array) -> Array:
     """As int64, if it holds each of its own indices once."""
     length = len(perm)
-    seen = np.zeros(length, bool)
+    seen, wide = np.zeros(length, bool), perm.astype(np.int64, copy=False)
     for step in _steps(length):
-        part = perm[step]
-        if not 0 <= part.min() <= part.max() < length:
-            stray = part[(part < 0) | (part >= length)][0]
+        part = wide[step]
+        # Seen as unsigned, a negative index is a huge one.
+        unsigned = part.view(np.uint64)
+        if unsigned[worst := unsigned.argmax()] >= length:
+            stray = perm[step][worst]
             raise InvalidValueError(f"perm holds {stray}, outside 0 to {length - 1}", "perm")
         seen[part] = True
-    if not seen.all():
-        raise InvalidValueError(f"perm repeats the index {_repeated(perm)}", "perm")
-    return perm.astype(np.int64, copy=False).view()
+    if np.count_nonzero(seen) < length:
+        raise InvalidValueError(f"perm repeats the index {_repeated(wide)}", "perm")
+    return wide.view()
 
 
 def _repeated(perm: Array) -> int:

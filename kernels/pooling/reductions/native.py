@@ -57,25 +57,24 @@ class MaxPool(NamedTuple):
 
     def emit(self, graph: Graph, x: Value) -> tuple[Value, Shape]:
         lines, axes = self.lines, self.axes
-        x = graph.cast(graph.reshape(x, 1, lines.outer, *[axis.length for axis in axes]), FLOAT32)
+        x = graph.reshape(x, 1, lines.outer, *[axis.length for axis in axes])
         if lines.mode == "min":
             x = graph.op("Neg", x)
         x = graph.op("MaxPool", x, **window_attributes(axes))
         if lines.mode == "min":
             x = graph.op("Neg", x)
-        return graph.cast(x, lines.dtype), (1, lines.outer, *[axis.windows for axis in axes])
+        return x, (1, lines.outer, *[axis.windows for axis in axes])
 
 
 def max_pools(lines: Lines) -> Iterator[MaxPool]:
     outer, axes, inner, dtype, mode = lines
-    widened = dtype.itemsize == 1
-    if dtype != FLOAT32 and not widened:
+    if dtype != FLOAT32:
         return
     if inner > 1:
         axes = (*axes, identity(inner))
     # With one axis, there is only the scalar kernel.
     if taken := native_axes(axes if len(axes) > 1 else (identity(1), *axes)):
         outputs = outer * lines.windows * inner
-        extra_pass = 2 * costs.NODE + (outer * lines.length * inner + outputs) * tuned.CAST_ELEMENT
-        time = native_time(taken, outputs) + extra_pass * (widened + (mode == "min"))
+        negating = 2 * costs.NODE + (outer * lines.length * inner + outputs) * tuned.CAST_ELEMENT
+        time = native_time(taken, outputs) + negating * (mode == "min")
         yield MaxPool(lines, taken, time + costs.NODE)

@@ -64,11 +64,10 @@ RUN_TILES: Threshold = 4
 """The most temporaries of one run, in units of `TILE_BYTES`. Smaller ones end too soon."""
 ALL_RUNS_TILES: Threshold = 32
 """Likewise, of all threads together, so that many cores do not take much more memory."""
+SPILLING: Share = 1.15
+"""How much longer the same work is taken to last in such large tiles."""
 THREADED_SHARE: Share = 0.75
 """What ONNX Runtime's threads take of several steps. They leave slices to one thread."""
-ONE_PLANE_THREADED_SHARE: Share = 0.5
-TILE_INPUTS_PER_BYTE: Share = 4
-"""A tile reads at most this many elements for each of `TILE_BYTES`."""
 UNEVEN_PLANES_PER_THREAD: Threshold = 3
 """With this many, it does not matter that planes cannot be shared evenly."""
 TILE_EXCESS: Threshold = 4
