@@ -166,7 +166,8 @@ class Pair:
         if self._is_long:
             time, copied = self._blocks_cost(arrangement)
             arithmetic += time
-            moving += copied * costs.pass_time(self.dtype)
+            # Where the copies would take longer, the step is cut so that it needs none.
+            moving += min(copied * costs.pass_time(self.dtype), costs.PARALLEL_NANOSECONDS)
         return Choice(arrangement, left, right, product, arithmetic, moving, copied)
 
     def _blocks_cost(self, arrangement: Arrangement) -> tuple[float, int]:
@@ -240,6 +241,7 @@ class Pair:
         before = len(self.large.partition(summed[:1] or "?")[0])
         for order in dict.fromkeys([self.kept, stored]):
             yield order[:before] + summed + order[before:]
+            yield order + summed
             # With the batch last, the runs are long however small its items are.
             items = without(order, shared)
             at = len(without(self.large[:before], shared))

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorserve.kernels.contraction.arrangements import Pair
+from tensorserve.kernels.arrays import DType
+from tensorserve.kernels.contraction.arrangements import Choice, Pair
 from tensorserve.kernels.contraction.labels import among
 from tensorserve.kernels.contraction.plan import ONES, Context, PairStep
 from tensorserve.kernels.runtime import costs
@@ -51,6 +52,11 @@ def temporary_bytes(step: PairStep, context: Context) -> int:
     if arrangement.left.repeated or arrangement.right.repeated:
         elements += sizes["".join(arrangement.left.groups[-2:])]
     return elements * compute.itemsize
+
+
+def copying_nanoseconds(choice: Choice, dtype: DType) -> float:
+    """What the copies for blocks take, beyond what the choice allows for."""
+    return max(0.0, choice.copied_for_blocks * costs.pass_time(dtype) - costs.PARALLEL_NANOSECONDS)
 
 
 def spill_nanoseconds(temporary: int) -> float:
@@ -120,6 +126,7 @@ class CutSearch(NamedTuple):
         piece = step._replace(choice=(choice := pair.estimate(step.choice.arrangement)))
         temporary = temporary_bytes(piece, context)
         each = choice.nanoseconds + spill_nanoseconds(temporary) + costs.PIECE_NANOSECONDS
+        each += copying_nanoseconds(choice, compute)
         partial_sums = math.prod([parts[label] for label in among(cut, pair.summed)])
         after = tuning.PARTIAL_SUM * partial_sums * whole[step.result] * (partial_sums > 1)
         rounds = -(-math.prod(parts.values()) // target.threads)

@@ -12,6 +12,7 @@ from tensorserve.kernels.cancellation import check_cancelled
 from tensorserve.kernels.contraction.cuts import (
     Cut,
     CutSearch,
+    copying_nanoseconds,
     label_parts,
     spill_nanoseconds,
 )
@@ -168,7 +169,8 @@ def _cut(step: PairStep, temporary: int, context: Context) -> Cut | None:
     """None where the step ends sooner whole."""
     shared, threads = _shared_nanoseconds([step], context), context.target.threads
     spill = tuning.WHOLE_SPILL_SHARE * spill_nanoseconds(temporary)
-    effort = Effort(shared, step.choice.nanoseconds - shared + spill)
+    copying = copying_nanoseconds(step.choice, context.compute)
+    effort = Effort(shared, step.choice.nanoseconds - shared + spill + copying)
     if choose_run(effort, threads) is not Run.TILED:
         return None
     search = CutSearch(step, context)
