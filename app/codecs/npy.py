@@ -19,7 +19,7 @@ from tensorserve.kernels.errors import InvalidTypeError, TensorserveError
 Buffer = bytes | memoryview
 
 _MAX_HEADER_BYTES = 10_012
-_MAX_MEMBERS = 256
+_MAX_MEMBERS = 1024
 _HEADER_READERS = {1: npy_format.read_array_header_1_0, 2: npy_format.read_array_header_2_0}
 
 
