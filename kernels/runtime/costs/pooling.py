@@ -64,7 +64,7 @@ RUN_TILES: Threshold = 4
 """The most temporaries of one run, in units of `TILE_BYTES`. Smaller ones end too soon."""
 ALL_RUNS_TILES: Threshold = 32
 """Likewise, of all threads together, so that many cores do not take much more memory."""
-SPILLING: Share = 1.15
+SPILLING: Share = 1.05
 """How much longer the same work is taken to last in such large tiles."""
 THREADED_SHARE: Share = 0.75
 """What ONNX Runtime's threads take of several steps. They leave slices to one thread."""
