@@ -12,7 +12,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.staticfiles import StaticFiles
-from starlette.types import Lifespan
+from starlette.types import ASGIApp, Lifespan
 
 from tensorserve.dataplane.plane import DataPlane
 from tensorserve.http import guards, openapi, pages, v1, v2
@@ -56,8 +56,10 @@ def _middleware(plane: DataPlane) -> Iterator[Middleware]:
         yield Middleware(guards.ApiKey, settings.api_key)
 
 
-async def _leave_to_middleware(request: Request, error: Exception) -> NoReturn:
-    raise error
+def _stack(router: ASGIApp, plane: DataPlane) -> ASGIApp:
+    for layer, arguments, options in reversed(list(_middleware(plane))):
+        router = layer(router, *arguments, **options)
+    return router
 
 
 def application(plane: DataPlane, lifespan: Lifespan[FastAPI] | None = None) -> FastAPI:
@@ -69,15 +71,13 @@ def application(plane: DataPlane, lifespan: Lifespan[FastAPI] | None = None) -> 
         redoc_url=None,
         static_url="/docs-static",
         # Routes are tried in order, so those that carry the load come first.
-        routes=[*v2.TENSOR_ROUTES, *v1.TENSOR_ROUTES],
-        middleware=list(_middleware(plane)),
+        routes=[*v2.TENSOR_ROUTES, *v1.TENSOR_ROUTES, *v2.router.routes, *v1.router.routes, *pages.router.routes],
         lifespan=lifespan,
-        exception_handlers={HTTPException: _leave_to_middleware},
         telemetry={"tracing": otel, "metrics": False, "logs": False, "auto_configure": otel},
     )
-    for router in (v2.router, v1.router, pages.router):
-        app.include_router(router)
     app.mount("/static", StaticFiles(directory=pages.WEB, follow_symlink=True))
+    # FastAPI would add five layers for errors that are ours to answer, and slow every call.
+    app.middleware_stack = _stack(app.router, plane)
     app.openapi = cache(lambda: openapi.document(app.routes))  # type: ignore[method-assign]
     return app
 
