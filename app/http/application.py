@@ -3,14 +3,11 @@
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from functools import cache
-from typing import NoReturn
 
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
-from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Lifespan
 
@@ -71,7 +68,13 @@ def application(plane: DataPlane, lifespan: Lifespan[FastAPI] | None = None) -> 
         redoc_url=None,
         static_url="/docs-static",
         # Routes are tried in order, so those that carry the load come first.
-        routes=[*v2.TENSOR_ROUTES, *v1.TENSOR_ROUTES, *v2.router.routes, *v1.router.routes, *pages.router.routes],
+        routes=[
+            *v2.TENSOR_ROUTES,
+            *v1.TENSOR_ROUTES,
+            *v2.router.routes,
+            *v1.router.routes,
+            *pages.router.routes,
+        ],
         lifespan=lifespan,
         telemetry={"tracing": otel, "metrics": False, "logs": False, "auto_configure": otel},
     )

@@ -8,6 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.asyncexitstack import AsyncExitStackMiddleware
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message
@@ -70,6 +71,8 @@ class _JsonRoute(APIRoute):
                     return await handle(Request(scope, receive))
                 except RequestValidationError as failure:
                     raise self._explain(failure.errors()[0]) from None
+                except HTTPException as failure:
+                    raise UnreadableError("the body is not valid JSON") from failure
 
         return handle_within_limits
 

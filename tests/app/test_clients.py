@@ -3,6 +3,7 @@
 import http.client
 import io
 import json
+import shutil
 import socket
 import subprocess
 import wave
@@ -35,6 +36,7 @@ def in_flight(server):
     return server.metric("tensorserve_requests_in_flight")
 
 
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 @pytest.mark.parametrize("options", [[], ["-H", "Transfer-Encoding: chunked"]])
 def test_curl_offering_http2(server, options):
     command = ["curl", "-sS", "--http2", *options, "-d", json.dumps(SMALL)]

@@ -68,6 +68,8 @@ def test_the_document_has_every_route_and_a_schema_for_every_success(server):
     ("content", "status", "cause"),
     [
         ("{", 400, "not valid JSON"),
+        (b'"\xff"', 400, "not valid JSON"),
+        ("[" * 9999, 400, "not valid JSON"),
         ("[]", 400, "one JSON object"),
         ('{"equation": "i", "shapes": [[1]], "other": 1}', 422, "equation, "),
         ('{"equation": "i", "shapes": [["1"]]}', 422, "shapes"),
