@@ -167,6 +167,8 @@ def pooling_steps() -> Iterator[Sample]:
         yield from _reductions(Lines(outer, (adaptive(length, 7),), inner, F4, "max"), "Gathered")
         for dtype in (F4, F8, U1):
             yield from _reductions(Lines(outer, (whole(length),), inner, dtype, "max"), "Total")
+    for outer, windows, mode in itertools.product([1, 3], [7, 300], ["mean", "max"]):
+        yield from _reductions(Lines(outer, (adaptive(100_003, windows),), 1, F4, mode), "Picked")
     for size in (50_000, 100_000, 300_000, 500_000):
         cast = _linear((size, pooling, "CAST_ELEMENT"))
         yield _graph("cast", cast, lambda graph, x: graph.cast(x, F4), size, dtype=I2)

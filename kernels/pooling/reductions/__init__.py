@@ -7,7 +7,7 @@ from tensorserve.kernels.pooling.reductions.folds import Halves, halves, totals
 from tensorserve.kernels.pooling.reductions.lines import MAX_TERMS, Lines, Reduction, Ways
 from tensorserve.kernels.pooling.reductions.native import max_pools
 from tensorserve.kernels.pooling.reductions.products import products
-from tensorserve.kernels.pooling.reductions.rearranged import blocked, gathered, transposed
+from tensorserve.kernels.pooling.reductions.rearranged import blocked, gathered, picked, transposed
 from tensorserve.kernels.pooling.reductions.shifts import shifts
 
 __all__ = ["Lines", "Reduction", "cpu_reductions", "gpu_reductions"]
@@ -23,7 +23,7 @@ def cpu_reductions(lines: Lines) -> list[Reduction]:
     if lines.mode == "mean" and isinstance(axis, Sliding) and not _is_unwieldy(axis):
         # Products do the rearranging that other ways need steps for.
         return [shifts(lines, axis), *found]
-    found += _one_axis(lines)
+    found += [*_one_axis(lines), *picked(lines, _folds)]
     return [*found, *transposed(lines, _one_axis), *blocked(lines, _transposed_folds)]
 
 

@@ -89,6 +89,43 @@ def gathered(lines: Lines, folds: Ways) -> Iterator[Gathered]:
         yield Gathered(lines, taps, by_tap, fold, time + fold.nanoseconds, fold.needs_finite)
 
 
+class Picked(NamedTuple):
+    """As `Gathered`, for a few long lines of single elements, such as a recording's channels.
+
+    Gather takes ten times as long over each, and the indices are too many to keep.
+    """
+
+    lines: Lines
+    then: Reduction
+    nanoseconds: float
+    needs_finite: bool
+
+    def emit(self, graph: Graph, x: Value) -> tuple[Value, Shape]:
+        lines, [axis] = self.lines, self.lines.axes
+        starts, stops = (edges[:, None] for edges in axis.bounds())
+        taps = graph.op("Range", *map(graph.constant, (0, axis.kernel, 1)))
+        indices = graph.op("Add", graph.constant(starts), taps)
+        x = graph.reshape(x, lines.outer, axis.length)
+        if lines.mode == "mean":
+            x = graph.op("Pad", x, graph.constant([0, 0, 0, 1]))
+            held = graph.op("Less", indices, graph.constant(stops))
+            indices = graph.op("Where", held, indices, graph.constant(axis.length))
+        else:
+            indices = graph.op("Min", indices, graph.constant(stops - 1))
+        indices = graph.op("Expand", graph.reshape(indices, -1), graph.constant([lines.outer, 1]))
+        return self.then.emit(graph, graph.op("GatherElements", x, indices, axis=1))
+
+
+def picked(lines: Lines, folds: Ways) -> Iterator[Picked]:
+    outer, [axis], inner, _, _ = lines
+    if not isinstance(axis, Adaptive) or inner > 1:
+        return
+    each = tuned.PICKED_INDEX + outer * tuned.PICKED_ELEMENT
+    time = axis.windows * (axis.kernel * each + 3 * costs.INNER_LOOP) + 12 * costs.NODE
+    for fold in folds(lines._replace(outer=outer * axis.windows, axes=(whole(axis.kernel),))):
+        yield Picked(lines, fold, time + fold.nanoseconds, fold.needs_finite)
+
+
 class Transposed(NamedTuple):
     """Make the outer axis the innermost, and put it back afterwards."""
 

@@ -14,6 +14,9 @@ PAD_LINE: Fitted = 9
 STRIDED_ELEMENT: Fitted = 1
 STRIDED_BLOCK: Fitted = 4.5
 GATHER_BLOCK: Fitted = 8
+PICKED_INDEX: Fitted = 1.2
+"""Computing the place of one tap."""
+PICKED_ELEMENT: Fitted = 0.9
 
 # ReduceMax and ReduceMin.
 REDUCED_BYTE: Fitted = 0.02
