@@ -7,26 +7,46 @@ python -m benchmarks.load [mix] [overload] [soak] [sigterm]
 import locust  # isort: skip
 
 import json
+import random
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+import numpy as np
 import psutil
-from locust.env import Environment
 
-from benchmarks.load_mix import Mix, outcomes
 from benchmarks.timing import publish, table
-from tests.makers import write_gru, write_scaler
+from tensorserve.loadtest.mix import Mix, noise
+from tensorserve.loadtest.tally import BUSY, RIGHT, UNANSWERED, Tally
+from tensorserve.loadtest.users import configured, swarm
+from tests.makers import DATA, write_gru, write_scaler
 from tests.processes import running_server
 
 USERS = 8
 OVERLOAD_USERS = 600
 OVERLOAD_TURNS = 4
 SOAK_MINUTES = 10
+GRU = dict(np.load(DATA / "decoder" / "beam_gru.npz"))
+
+
+class MixWithModels(Mix):
+    @locust.task
+    def decode(self):
+        self.call(
+            "models/gru/decode",
+            f"beam_size=3&max_step_num={GRU['max_step_num']}",
+            lambda r: np.array_equal(r["ids"], GRU["ids"]),
+            h=GRU["initial_states"],
+        )
+
+    @locust.task
+    def onnx_model(self):
+        x = noise(random.randint(1, 8), 2)
+        self.call("models/scale/infer", "", lambda r: np.array_equal(r["y"], 2 * x), x=x)
 
 
 @contextmanager
@@ -38,40 +58,32 @@ def served(**settings) -> Iterator:
             yield server
 
 
-@contextmanager
-def swarm(server, users: int, wait_time=None) -> Iterator[Environment]:
-    user = type("User", (Mix,), {"wait_time": wait_time or locust.constant(0)})
-    environment = Environment(user_classes=[user], host=server.url, stop_timeout=60)
-    runner = environment.create_local_runner()
-    outcomes.clear()
-    runner.start(users, spawn_rate=100)
-    try:
-        yield environment
-    finally:
-        runner.quit()
+def load(server, users: int, wait_time=None) -> AbstractContextManager[Tally]:
+    wait_time = wait_time or locust.constant(0)
+    return swarm(configured(MixWithModels, host=server.url, wait_time=wait_time), users)
 
 
-def rates(seconds: float, settle: float = 3) -> tuple[float, float]:
+def rates(tally: Tally, seconds: float, settle: float = 3) -> tuple[float, float]:
     """Right answers and all answers, a second."""
     time.sleep(settle)
-    before = outcomes.copy()
+    before = tally.outcomes.copy()
     time.sleep(seconds)
-    during = outcomes - before
-    return during["right"] / seconds, during.total() / seconds
+    during = tally.outcomes - before
+    return during[RIGHT] / seconds, during.total() / seconds
 
 
-def require_only(*allowed: str) -> None:
-    if outcomes.keys() - set(allowed):
-        raise SystemExit(f"unexpected outcomes: {dict(outcomes)}")
+def require_only(tally: Tally, *allowed: str) -> None:
+    if tally.outcomes.keys() - set(allowed):
+        raise SystemExit(f"unexpected outcomes: {dict(tally.outcomes)}, {tally.first_errors}")
 
 
 def mix() -> str:
-    with served() as server, swarm(server, USERS) as environment:
-        useful, _ = rates(15)
-    require_only("right")
-    entries = sorted(environment.stats.entries.values(), key=lambda entry: entry.name)
+    with served() as server, load(server, USERS) as tally:
+        useful, _ = rates(tally, 15)
+    require_only(tally, RIGHT)
     rows = [
-        [e.name, e.num_requests, *map(e.get_response_time_percentile, (0.5, 0.99))] for e in entries
+        [name, each.requests, each.p50_ms, each.p99_ms]
+        for name, each in tally.by_operation(seconds=15).items()
     ]
     latencies = table(["Operation", "Requests", "p50 (ms)", "p99 (ms)"], rows)
     return f"{latencies}\n{USERS} users got {useful:.0f} right answers a second.\n"
@@ -82,14 +94,14 @@ def overload() -> str:
     turns = []
     with served() as server:
         for _ in range(OVERLOAD_TURNS):
-            with swarm(server, USERS):
-                peak, _ = rates(15)
-            require_only("right")
+            with load(server, USERS) as tally:
+                peak, _ = rates(tally, 15)
+            require_only(tally, RIGHT)
             # Users whose requests are queued send nothing, so the pace is set for the others.
             pace = locust.constant_throughput(5 * peak / (OVERLOAD_USERS - 128))
-            with swarm(server, OVERLOAD_USERS, pace):
-                turns.append((peak, *rates(20, settle=8)))
-            require_only("right", "503")
+            with load(server, OVERLOAD_USERS, pace) as tally:
+                turns.append((peak, *rates(tally, 20, settle=8)))
+            require_only(tally, RIGHT, BUSY)
     peak, useful, offered = map(statistics.fmean, zip(*turns, strict=True))
     header = ["Peak (a second)", "Offered", "Right answers", "Share of peak"]
     report = table(header, [[peak, offered, useful, useful / peak]])
@@ -98,18 +110,18 @@ def overload() -> str:
 
 def soak() -> str:
     resident = []
-    with served() as server, swarm(server, USERS):
+    with served() as server, load(server, USERS) as tally:
         for _ in range(SOAK_MINUTES):
             time.sleep(60)
             resident.append(psutil.Process(server.process.pid).memory_info().rss / 1e6)
-    require_only("right")
+    require_only(tally, RIGHT)
     memory = table(["Minute", *range(1, SOAK_MINUTES + 1)], [["Resident MB", *resident]])
-    return f"{memory}\nAll {outcomes['right']:,} answers were right.\n"
+    return f"{memory}\nAll {tally.outcomes[RIGHT]:,} answers were right.\n"
 
 
 def sigterm() -> str:
     with served(access_log=True, log_json=True) as server:
-        with swarm(server, 64, locust.constant(0.05)):
+        with load(server, 64, locust.constant(0.05)) as tally:
             time.sleep(6)
             start = time.perf_counter()
             server.process.terminate()
@@ -117,8 +129,8 @@ def sigterm() -> str:
             seconds = time.perf_counter() - start
         entries = [json.loads(line) for line in server.log.splitlines()]
     accepted = sum(entry.get("method") == "POST" and entry["status"] != 503 for entry in entries)
-    # A status of 0 is a connection that failed because the server had gone.
-    require_only("right", "503", "0")
+    # Connections fail once the server has gone.
+    require_only(tally, RIGHT, BUSY, UNANSWERED)
     [draining] = [
         entry["message"].split()[1] for entry in entries if entry["message"].startswith("Draining")
     ]
@@ -129,7 +141,7 @@ def sigterm() -> str:
         "Seconds to exit",
         "Exit status",
     ]
-    return table(header, [[draining, accepted, outcomes["right"], seconds, status]])
+    return table(header, [[draining, accepted, tally.outcomes[RIGHT], seconds, status]])
 
 
 if __name__ == "__main__":

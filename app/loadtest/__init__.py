@@ -1,0 +1,1 @@
+"""`tensorserve load-test`: Locust users who check every answer."""
