@@ -42,7 +42,10 @@ class Mix(CheckingUser):
         x = noise(c, 2 * d, 2 * h, 2 * w)
         means = x.reshape(c, d, 2, h, 2, w, 2).mean((2, 4, 6))
         self.call(
-            "avg_pool3d", "kernel_size=2&stride=2", lambda r: is_close(r["output"], means, 1e-5), x=x
+            "avg_pool3d",
+            "kernel_size=2&stride=2",
+            lambda r: is_close(r["output"], means, 1e-5),
+            x=x,
         )
 
     @task

@@ -72,7 +72,9 @@ class ModelUser(CheckingUser):
 
 def read_inputs(file: Path) -> Tensors:
     if not zipfile.is_zipfile(file):
-        raise InvalidValueError(f"{file} is not a .npz file; write it with np.savez(FILE, NAME=...)")
+        raise InvalidValueError(
+            f"{file} is not a .npz file; write it with np.savez(FILE, NAME=...)"
+        )
     try:
         with np.load(file) as archive:
             inputs = {name: np.asarray(archive[name]) for name in archive}
@@ -126,7 +128,7 @@ def _same(answer: Tensors, reference: Tensors, name: str) -> bool:
         return True
     if not _is_float(got.dtype):
         return False
-    share = max(_TOLERANCE, 8 * float(ml_dtypes.finfo(got.dtype).eps))
+    share = max(_TOLERANCE, 8 * float(ml_dtypes.finfo(got.dtype).eps))  # type: ignore[no-untyped-call]
     got, expected = got.astype(np.float64), expected.astype(np.float64)
     largest = np.abs(expected).max(initial=0, where=np.isfinite(expected))
     return is_close(got, expected, share * largest)

@@ -45,7 +45,8 @@ class CheckingUser(FastHttpUser):
         raise NotImplementedError
 
     def send(self, method: str, request: Request) -> Any:
-        response = self.client.request(
+        client: Any = self.client
+        response = client.request(
             method, request.path, data=request.body, headers=request.headers, allow_redirects=False
         )
         if not response.status_code:

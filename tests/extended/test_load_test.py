@@ -16,10 +16,10 @@ pytestmark = pytest.mark.extended
 
 SABOTAGED = """
 from tensorserve.cli import app
-from tensorserve.http import v1_codec
+from tensorserve.codecs import npy
 
-write = v1_codec.write_npz
-v1_codec.write_npz = lambda arrays: write({name: 2 * each for name, each in arrays.items()})
+write = npy.write_npz
+npy.write_npz = lambda arrays: write({name: 2 * each for name, each in arrays.items()})
 app()
 """
 
