@@ -1,4 +1,4 @@
-"""Pooling, einsum, shuffles, decoding and WaveFlow on ONNX Runtime."""
+"""Pooling, einsum, shuffles, decoding, text generation and WaveFlow on ONNX Runtime."""
 
 from importlib.metadata import version as _version
 
@@ -11,6 +11,7 @@ from tensorserve.kernels.operations import *  # noqa: F403
 from tensorserve.models.decoding import BeamSearchDecoder as BeamSearchDecoder
 from tensorserve.models.decoding import Decoder as Decoder
 from tensorserve.models.decoding import dynamic_decode as dynamic_decode
+from tensorserve.models.generation import TextModel as TextModel
 from tensorserve.models.waveflow import WaveFlow as WaveFlow
 from tensorserve.settings import RuntimeSettings as _RuntimeSettings
 

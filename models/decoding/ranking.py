@@ -51,6 +51,19 @@ def rank(
     return best, *np.divmod(index, vocabulary)
 
 
+def log_softmax(logits: Array, runtime: Runtime) -> Array:
+    return runtime.run(_log_softmax_program(), logits)[0]
+
+
+def best_candidates(
+    log_probs: Array, scores: Array, count: int, runtime: Runtime
+) -> tuple[Array, Array, Array]:
+    """As `rank`, for one item whose (beam, vocabulary) log-probabilities may have been changed."""
+    most = np.array([min(count, log_probs.size)], np.int64)
+    best, index = runtime.run(_candidates_program(), log_probs[None], scores[None, :, None], most)
+    return best[0], *np.divmod(index[0], log_probs.shape[1])
+
+
 def _not_numbers() -> LogitsError:
     return LogitsError("the logits hold NaN or +inf", "states")
 
@@ -81,13 +94,29 @@ def _rank_on_host(
 
 @cache
 def _host_program(dtype: DType) -> Program:
-    """The CPU's TopK puts the lower index first in a tie."""
     graph = Graph()
     logits, scores, only_end = (graph.input(dtype) for _ in range(3))
     finished, beam_size = graph.input(bool), graph.input(np.int64)
     log_probs = graph.op("Where", finished, only_end, graph.op("LogSoftmax", logits))
+    return _finish_with_best(graph, log_probs, scores, beam_size)
+
+
+@cache
+def _log_softmax_program() -> Program:
+    graph = Graph()
+    return graph.finish(graph.op("LogSoftmax", graph.input(FLOAT32)))
+
+
+@cache
+def _candidates_program() -> Program:
+    graph = Graph()
+    return _finish_with_best(graph, *map(graph.input, (FLOAT32, FLOAT32, np.dtype(np.int64))))
+
+
+def _finish_with_best(graph: Graph, log_probs: Value, scores: Value, count: Value) -> Program:
+    """The CPU's TopK puts the lower index first in a tie."""
     candidates = graph.op("Flatten", graph.op("Add", log_probs, scores))
-    return graph.finish(*graph.op_with_outputs(2, "TopK", candidates, beam_size))
+    return graph.finish(*graph.op_with_outputs(2, "TopK", candidates, count))
 
 
 def _rank_on_device(

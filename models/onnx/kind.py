@@ -5,11 +5,12 @@ from pathlib import Path
 from tensorserve.kernels.errors import ModelError
 from tensorserve.kernels.runtime import Runtime
 from tensorserve.models.onnx.model import OnnxModel
+from tensorserve.models.onnx.session import OnnxSession
 from tensorserve.models.repository.kind import Kind, Loaded, Source
 from tensorserve.models.repository.layout import GRAPH
 
 
-def _graph_file(source: Source) -> Path:
+def graph_file(source: Source) -> Path:
     name = source.config.default_model_filename or GRAPH
     if Path(name).name != name or name == "..":
         raise ModelError("default_model_filename must be a file name, not a path")
@@ -19,8 +20,11 @@ def _graph_file(source: Source) -> Path:
 
 
 def _load(source: Source, runtime: Runtime) -> Loaded:
-    path, config = _graph_file(source), source.config
-    model = OnnxModel(path, source, runtime)
+    return serve_graph(OnnxSession(graph_file(source), runtime), source, runtime)
+
+
+def serve_graph(session: OnnxSession, source: Source, runtime: Runtime) -> Loaded:
+    model, config = OnnxModel(session, source, runtime), source.config
     config.default_model_filename = config.default_model_filename or GRAPH
     if model.merges:
         config.dynamic_batching.SetInParent()
@@ -36,7 +40,7 @@ def _load(source: Source, runtime: Runtime) -> Loaded:
 ONNX = Kind(
     "onnxruntime_onnx",
     _load,
-    recognises=lambda source: _graph_file(source).exists(),
+    recognises=lambda source: graph_file(source).exists(),
     back_ends=frozenset({"onnxruntime", "onnxruntime_onnx"}),
     config_fields=frozenset(
         {

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, pairwise
-from pathlib import Path
 
 import numpy as np
 
@@ -31,8 +30,8 @@ _MOST_BATCHES_TRIED = 64
 
 
 class OnnxModel:
-    def __init__(self, path: Path, source: Source, runtime: Runtime) -> None:
-        self._session = session = OnnxSession(path, runtime)
+    def __init__(self, session: OnnxSession, source: Source, runtime: Runtime) -> None:
+        self._session = session
         self._signature = signature = Signature(source.name, source.config, session)
         self._outputs = list(signature.outputs)
         self._guess = CostGuess()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from tensorserve.kernels.arrays import Array, Shape
 from tensorserve.kernels.errors import (
@@ -53,13 +53,17 @@ def _nothing(spec: TensorSpec) -> Array:
 
 
 class OnnxSession:
-    def __init__(self, path: Path, runtime: Runtime) -> None:
+    def __init__(
+        self, path: Path, runtime: Runtime, adapt: Callable[[ModelProto], list[str]] | None = None
+    ) -> None:
+        """`adapt` may add inputs with defaults that leave the graph as it was. It names them."""
         if not path.is_file():
             raise ModelError(f"it has no {path.name}")
         model = read_graph(path)
         self.classes = unzip_maps(model.graph) if model else {}
         """Of each output that the file gives as maps from class to probability."""
-        changed = deepcopy(model) if self.classes else None
+        self.added_inputs = adapt(model) if adapt and model else []
+        changed = deepcopy(model) if self.classes or self.added_inputs else None
         self.outline = outline(model) if model else None
         """The graph without its weights. None for ONNX Runtime's own format."""
         del model
@@ -82,7 +86,8 @@ class OnnxSession:
         self.optional_inputs = self._specs(
             (each for each in session.inputs if "optional" in each.type), required=False
         )
-        self.defaulted_inputs = self._specs(session.defaulted_inputs, required=False)
+        own = (each for each in session.defaulted_inputs if each.name not in self.added_inputs)
+        self.defaulted_inputs = self._specs(own, required=False)
         self.outputs = self._specs(session.outputs)
         self.left_out = {
             each.name: each.type for each in session.outputs if each.name not in self.outputs

@@ -42,6 +42,8 @@ class Loaded(NamedTuple):
     """The names of an output's classes, where the model holds them itself."""
     findings: object = None
     """What was learned from other models, as data that can be pickled."""
+    refusals: Mapping[str, str] = {}
+    """Why it lacks each task that it seems to have been made for."""
 
 
 class Kind(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorserve.kernels.operation import Declaration
 from tensorserve.models.decoding.kind import STEP_DECODER
-from tensorserve.models.onnx.kind import ONNX
+from tensorserve.models.generation.kind import ONNX_THAT_MAY_GENERATE, TEXT_GENERATION
 from tensorserve.models.pipeline.kind import ENSEMBLE, PIPELINE
 from tensorserve.models.tokenizer.kind import TOKENIZER
 from tensorserve.models.waveflow.kind import WAVEFLOW
@@ -15,7 +15,8 @@ KINDS = (
     STEP_DECODER,
     PIPELINE,
     ENSEMBLE,
-    ONNX,
+    ONNX_THAT_MAY_GENERATE,
+    TEXT_GENERATION,
     TOKENIZER,
 )
 """A version with no manifest is of the first kind that recognises it, so the general come last."""

@@ -131,11 +131,11 @@ def _load(source: Source, runtime: Runtime) -> ServedModel:
         raise ModelError("version_policy names it, but it has no folder")
     kind = _kind(source)
     source = source._replace(config=settle(name, asked, kind.config_fields))
-    operations, labels, findings = kind.load(source, runtime)
+    operations, labels, findings, refusals = kind.load(source, runtime)
     labels = {**labels, **_read_labels(source)}
     model = serve(name, version.name, kind.name, operations, source.config, labels)
     warm_up(model.default_operation, source, runtime)
-    return replace(model, uses=kind.uses(source), findings=findings)
+    return replace(model, uses=kind.uses(source), findings=findings, refusals=refusals)
 
 
 def _kind(source: Source) -> Kind:

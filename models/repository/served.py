@@ -28,11 +28,14 @@ class ServedModel:
     """The names and versions of the served models that it calls."""
     findings: object = None
     """What its load learned from those."""
+    refusals: Mapping[str, str] = field(default_factory=dict)
+    """Why it lacks each task that it seems to have been made for."""
 
     def operation(self, task: str | None) -> Operation[Any]:
         if task is not None and task not in self.operations:
+            why = f" ({self.refusals[task]})" if task in self.refusals else ""
             raise NotFoundError(
-                f"the model {excerpt(self.name)} cannot {excerpt(task)}; "
+                f"the model {excerpt(self.name)} cannot {excerpt(task)}{why}; "
                 f"it can: {', '.join(self.operations)}"
             )
         return self.default_operation if task is None else self.operations[task]
