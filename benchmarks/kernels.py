@@ -1,4 +1,4 @@
-"""The operations from Python, beside NumPy, SciPy, scikit-image, PyTorch and ONNX Runtime."""
+"""The operations from Python, beside the libraries that a user could pick instead."""
 
 import time
 from collections.abc import Callable
@@ -10,13 +10,20 @@ import onnxruntime as ort
 import torch
 
 import tensorserve
-from benchmarks import pool_peers
+from benchmarks import compiled_peers, pool_peers
 from benchmarks.timing import PAUSE_SECONDS, once, race, start_runtime, table, workloads
 from tensorserve.kernels.runtime import get_runtime
 from tests.makers import one_node_model
 
 OURS = "tensorserve"
 ALLOWANCE_SECONDS = 20e-6
+ROUNDS = 3
+SLOW_SECONDS = 0.25
+"""A peer that takes longer, and ten times as long as the fastest, is timed once."""
+PAIRS = {
+    "faster of the two ORT": ["ORT", "ORT, fixed shape"],
+    "faster of PyTorch and SciPy or scikit-image": ["PyTorch", "SciPy or scikit-image"],
+}
 Calls = dict[str, Callable[[], np.ndarray]]
 Case = tuple[str, Calls]
 
@@ -68,11 +75,13 @@ def avg_pool3d_case(case: dict) -> Case:
         return torch.nn.functional.avg_pool3d(wide, k, s, p).to(tensor.dtype)
 
     attributes = {"kernel_shape": k, "strides": s, "pads": p * 2, "count_include_pad": 1}
+    windows = pool_peers.Windows(x.ndim, {"kernel_size": k, "stride": s, "padding": p})
     return f"{'x'.join(map(str, x.shape))} {x.dtype}, {case['kernel_size']}, {case['stride']}", {
         OURS: lambda: tensorserve.avg_pool3d(x, k, s, "pad", p),
         "PyTorch": torch_call(pool, x),
         "ORT opset 22": ort_call("AveragePool", [x], 22, **attributes),
         "ORT opset 18": ort_call("AveragePool", [x], 18, **attributes),
+        "OpenVINO": compiled_peers.openvino_pool(windows, x),
     }
 
 
@@ -88,13 +97,13 @@ def pool_case(case: dict) -> Case:
         if not windows.kernel:
             return None
         model, shape = pool_peers.max_pool_model(windows, x, fixed)
-        call, result = model_call(model, [x.reshape(shape)]), calls[OURS]().shape
-        return call and (lambda: call().reshape(result))
+        return model_call(model, [x.reshape(shape)])
 
     if windows.mode == "mean":
         calls["SciPy or scikit-image"] = pool_peers.scientific(windows, x)
     else:
         calls |= {"ORT": max_pool(False), "ORT, fixed shape": max_pool(True)}
+    calls["OpenVINO"] = compiled_peers.openvino_pool(windows, x)
     sizes = f"{windows.kernel}, {windows.stride}" if windows.kernel else f"to {windows.output_size}"
     return f"{'x'.join(map(str, x.shape))} {x.dtype}, {windows.mode} {sizes}", calls
 
@@ -110,6 +119,8 @@ def einsum_case(case: dict) -> Case:
         ),
         "PyTorch": torch_call(partial(torch.einsum, equation), *operands),
         "ORT": ort_call("Einsum", operands, 22, equation=equation),
+        "JAX": compiled_peers.jax_einsum(equation, operands),
+        "OpenVINO": compiled_peers.openvino_einsum(equation, operands),
     }
 
 
@@ -143,8 +154,16 @@ def check_agreement(label: str, calls: Calls) -> None:
     ours = calls[OURS]()
     tolerance = (2e-2 if ours.dtype == np.float16 else 1e-3) * float(np.abs(ours).max())
     for name, call in calls.items():
-        if not np.allclose(call(), ours, rtol=0, atol=tolerance):
+        if not np.allclose(call().reshape(ours.shape), ours, rtol=0, atol=tolerance):
             raise SystemExit(f"{name} disagrees on {label}")
+
+
+def time_calls(label: str, calls: Calls) -> dict[str, float]:
+    check_agreement(label, calls)
+    warm = {name: once(call) for name, call in calls.items()}
+    slow = max(SLOW_SECONDS, 10 * min(warm.values()))
+    quick = {name: call for name, call in calls.items() if name == OURS or warm[name] < slow}
+    return warm | race(quick, ROUNDS)
 
 
 def run_suite(name: str) -> tuple[str, dict[str, float]]:
@@ -157,17 +176,12 @@ def run_suite(name: str) -> tuple[str, dict[str, float]]:
         names, calls = list(offered), {peer: call for peer, call in offered.items() if call}
         time.sleep(PAUSE_SECONDS)
         first = once(calls[OURS])
-        check_agreement(label, calls)
-        timings.append(times := race(calls))
+        timings.append(times := time_calls(label, calls))
         rows.append([label, first * 1e3, *(times[n] * 1e3 if n in times else None for n in names)])
 
     rivals = {peer: [peer] for peer in names[1:]}
-    if name.startswith("avg_pool3d"):
-        rivals |= {"faster of PyTorch and opset 22": names[1:3], "fastest of all three": names[1:]}
-    elif name.startswith("pool_max"):
-        rivals["faster of the two ORT"] = names[2:]
-    elif name.startswith("pool_mean"):
-        rivals["faster of the two"] = names[1:]
+    rivals |= {rival: peers for rival, peers in PAIRS.items() if set(peers) <= set(names)}
+    rivals["the best of each case"] = names[1:]
     summary = []
     for rival, peers in rivals.items():
         pairs = [

@@ -36,7 +36,9 @@ def pytorch(windows: Windows) -> Callable[[torch.Tensor], torch.Tensor]:
     sizes = [windows.kernel, windows.stride, windows.padding] if windows.kernel else None
 
     def pool(x: torch.Tensor) -> torch.Tensor:
-        if mode == "mean" and not x.is_floating_point():
+        given = x.dtype
+        takes_integers = mode != "mean" and count > 1 and windows.kernel
+        if not takes_integers and not x.is_floating_point():
             x = x.float() if x.itemsize <= 2 else x.double()
         # An image's channels stay last in memory, for which PyTorch has vector kernels.
         moved = x.movedim(windows.axes, last)
@@ -44,6 +46,7 @@ def pytorch(windows: Windows) -> Callable[[torch.Tensor], torch.Tensor]:
         flip = torch.neg if x.is_floating_point() else torch.bitwise_not
         out = function(flip(planes) if mode == "min" else planes, *sizes or [windows.output_size])
         out = flip(out) if mode == "min" else out
+        out = out if mode == "mean" else out.to(given)
         return out.reshape(*moved.shape[:-count], *out.shape[2:]).movedim(last, windows.axes)
 
     return pool
