@@ -1,4 +1,4 @@
-"""Run benchmarks and write their results into the manual.
+"""Run benchmarks and write their results into results.md.
 
 python -m benchmarks [SECTION...]
 """
@@ -8,13 +8,15 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from benchmarks import kernels, scenarios, serving, waveflow
-from benchmarks.timing import MANUAL, publish
+from benchmarks import kernels, pool_memory, scenarios, serving, user_models, waveflow
+from benchmarks.timing import publish
+from tests.processes import ROOT
 
 RATIOS = Path(__file__).parent / "ratios.json"
 """The latest speed-ups, so that the chart stays whole when only some sections are run."""
 COMPARISONS = {name: partial(kernels.run_suite, name) for name in kernels.SUITES}
-COMPARISONS |= {"waveflow": waveflow.run, "serving": serving.run}
+COMPARISONS |= {"waveflow": waveflow.run, "serving": serving.run, "resnet": serving.resnet}
+SCENARIOS = scenarios.SCENARIOS | user_models.SCENARIOS | {"pool_memory": pool_memory.run}
 
 
 def draw_chart(ratios: dict[str, dict[str, float]]) -> None:
@@ -40,14 +42,14 @@ def draw_chart(ratios: dict[str, dict[str, float]]) -> None:
     axes.set_xticks([1, 2, 5, 10, 20], ["1x", "2x", "5x", "10x", "20x"])
     axes.axvline(2, color="grey", linestyle=":")
     axes.invert_yaxis()
-    figure.savefig(MANUAL.with_name("performance.png"), dpi=90)
+    figure.savefig(ROOT / "docs" / "performance.png", dpi=90)
 
 
 def main(sections: list[str]) -> None:
     ratios = json.loads(RATIOS.read_text()) if RATIOS.exists() else {}
-    for name in sections or [*COMPARISONS, *scenarios.SCENARIOS]:
+    for name in sections or [*COMPARISONS, *SCENARIOS]:
         if name not in COMPARISONS:
-            publish(name, scenarios.SCENARIOS[name]())
+            publish(name, SCENARIOS[name]())
             continue
         report, measured = COMPARISONS[name]()
         publish(name, report)

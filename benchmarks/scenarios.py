@@ -1,8 +1,9 @@
-"""What a deployment meets beyond steady requests: new shapes, large inputs, batching and Ray."""
+"""What a deployment meets beyond steady requests: new shapes, large inputs, starting and Ray."""
 
 import gzip
 import io
 import itertools
+import subprocess
 import sys
 import tempfile
 import time
@@ -16,8 +17,7 @@ import numpy as np
 import tensorserve
 from benchmarks import serving
 from benchmarks.timing import once, start_runtime, table
-from benchmarks.wrk import requests_per_second
-from tests.makers import binary_request, minilm_inputs, npy, random_mel, write_minilm
+from tests.makers import binary_request, npy, random_mel, write_minilm
 from tests.processes import ROOT, TENSORSERVE, free_port, launched, peak_megabytes, running_server
 
 NPY = {"Content-Type": "application/x-npy"}
@@ -161,35 +161,41 @@ def under_long_work() -> str:
     return table(["Beside four syntheses of 17 s of audio", "Median (ms)", "Worst (ms)"], rows)
 
 
-def batching() -> str:
-    request = binary_request(minilm_inputs(batch=1, tokens=8))
+def start_up() -> str:
+    def until_ready(**settings):
+        start = time.perf_counter()
+        with running_server(**settings):
+            return time.perf_counter() - start
+
+    def command(*arguments):
+        return once(partial(subprocess.run, arguments, check=True, capture_output=True))
+
     with tempfile.TemporaryDirectory() as folder:
-        configs = {"plain": "max_batch_size: 0", "batched": "max_batch_size: 32"}
-        for name, config in configs.items():
-            write_minilm(Path(folder, name), config)
-        rates = dict.fromkeys(itertools.product((1, 32), configs), 0.0)
-        with running_server(model_repository=folder) as server:
-            for clients, name in [*rates] * serving.ROUNDS:
-                url = f"{server.url}/v2/models/{name}/infer"
-                rate = requests_per_second(url, request, clients, seconds=2)
-                rates[clients, name] = max(rates[clients, name], rate)
-    rows = [[config, rates[1, name], rates[32, name]] for name, config in configs.items()]
-    return table(["all-MiniLM-L6-v2, 8 tokens: requests a second", "1 client", "32 clients"], rows)
+        write_minilm(Path(folder, "minilm"), "max_batch_size: 32")
+        ways = {
+            "`import tensorserve`": partial(command, sys.executable, "-c", "import tensorserve"),
+            "`tensorserve --version`": partial(command, *TENSORSERVE, "--version"),
+            "`serve`, until ready": until_ready,
+            "The same with MiniLM": partial(until_ready, model_repository=folder),
+            "The same with two workers": partial(until_ready, model_repository=folder, workers=2),
+        }
+        rows = [[name, min(way() for _ in range(3))] for name, way in ways.items()]
+    return table(["Start", "Seconds"], rows)
 
 
 def ray_overhead() -> str:
-    port = free_port()
+    port, cases = free_port(), serving.pooling_cases(["JSON", "binary"])
     command = [sys.executable, "-m", "tests.ray_cluster", str(port), "2"]
     # One after the other, since an idle Ray cluster still takes processor time.
     with running_server() as server:
-        rates = serving.compare({"`tensorserve serve`": (server, "/v2")})
+        rates = serving.compare({"`tensorserve serve`": (server, "/v2")}, cases)
     with launched(command, port, "/v2/health/ready", cwd=ROOT) as server:
-        rates |= serving.compare({"Ray Serve, two replicas": (server, "/v2")})
+        rates |= serving.compare({"Ray Serve, two replicas": (server, "/v2")}, cases)
     rows = [[name, *each] for name, each in rates.items()]
-    return table(["Requests a second", *map(" ".join, serving.CASES)], rows)
+    return table(["Requests a second", *(case.label for case in cases)], rows)
 
 
 SCENARIOS = {
     each.__name__: each
-    for each in (new_shapes, memory, refusals, under_long_work, batching, ray_overhead)
+    for each in (new_shapes, memory, refusals, under_long_work, start_up, ray_overhead)
 }

@@ -1,6 +1,7 @@
 """Timing and reporting that all benchmarks share."""
 
 import json
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 import tensorserve
 
 WORKLOADS = Path(__file__).parent / "workloads"
-MANUAL = Path(__file__).parent.parent / "docs" / "performance.md"
+RESULTS = Path(__file__).parent / "results.md"
 PAUSE_SECONDS = 0.12
 """Each library's threads spin for a while after a call, and would slow down the next library."""
 
@@ -60,8 +61,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def publish(section: str, report: str) -> None:
-    """Print a report, and put it between its section's markers in the manual."""
-    print(f"## {section}\n\n{report}", flush=True)
-    start, end = f"<!-- {section} -->\n", f"<!-- /{section} -->"
-    before, _, rest = MANUAL.read_text().partition(start)
-    MANUAL.write_text(f"{before}{start}\n{report}\n{rest[rest.index(end) :]}")
+    """Print a report, and make it that section of the results."""
+    print(text := f"## {section}\n\n{report}", flush=True)
+    head, *parts = re.split(r"\n(?=## )", RESULTS.read_text())
+    sections = {part.split()[1]: part for part in parts} | {section: text}
+    RESULTS.write_text("\n".join([head, *(sections[name] for name in sorted(sections))]))

@@ -135,6 +135,15 @@ def write_gru(folder, **changes):
     (folder / "1" / "model.json").write_text(json.dumps(manifest | changes))
 
 
+def write_pipeline(folder, steps, inputs=("x",), outputs=("y",), parameters=(), **stored):
+    (folder / "1").mkdir(parents=True)
+    names = {"inputs": inputs, "outputs": outputs, "parameters": parameters}
+    manifest = {"format_version": 1, "kind": "pipeline", **names, "steps": steps}
+    (folder / "1" / "model.json").write_text(json.dumps(manifest))
+    for name, array in stored.items():
+        np.save(folder / "1" / f"{name}.npy", array)
+
+
 def write_minilm(folder, config, file="model.onnx"):
     from huggingface_hub import hf_hub_download
 

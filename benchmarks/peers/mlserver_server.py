@@ -1,4 +1,4 @@
-"""python mlserver_server.py PORT MODEL.onnx"""
+"""python mlserver_server.py PORT GRPC_PORT NAME MODEL.onnx RANK"""
 
 import sys
 
@@ -8,12 +8,14 @@ from mlserver import MLModel, MLServer, ModelSettings, Settings
 from mlserver.codecs import NumpyCodec
 from mlserver.types import InferenceResponse
 
-port, session = int(sys.argv[1]), ort.InferenceSession(sys.argv[2])
+port, grpc_port, name, graph, rank = sys.argv[1:]
+session = ort.InferenceSession(graph)
+[given] = [each.name for each in session.get_inputs()]
 
 
-class Pool(MLModel):
+class Served(MLModel):
     async def predict(self, payload):
-        [result] = session.run(None, {"x0": NumpyCodec.decode_input(payload.inputs[0])})
+        [result] = session.run(None, {given: NumpyCodec.decode_input(payload.inputs[0])})
         return InferenceResponse(
             model_name=self.name, outputs=[NumpyCodec.encode_output("output", result)]
         )
@@ -22,8 +24,8 @@ class Pool(MLModel):
 # Inference in the serving process, with no compression or debug log, is its fastest setting.
 settings = Settings(
     host="127.0.0.1",
-    http_port=port,
-    grpc_port=0,
+    http_port=int(port),
+    grpc_port=int(grpc_port),
     metrics_port=0,
     parallel_workers=0,
     debug=False,
@@ -32,7 +34,7 @@ settings = Settings(
 
 
 async def main():
-    await MLServer(settings).start([ModelSettings(name="avg_pool3d", implementation=Pool)])
+    await MLServer(settings).start([ModelSettings(name=name, implementation=Served)])
 
 
 uvloop.run(main())

@@ -1,4 +1,4 @@
-"""python triton_server.py PORT MODEL.onnx"""
+"""python triton_server.py PORT GRPC_PORT NAME MODEL.onnx RANK"""
 
 import sys
 
@@ -7,19 +7,26 @@ import onnxruntime as ort
 from pytriton.model_config import ModelConfig, Tensor
 from pytriton.triton import Triton, TritonConfig
 
-port, session = int(sys.argv[1]), ort.InferenceSession(sys.argv[2])
+port, grpc_port, name, graph, rank = sys.argv[1:]
+session = ort.InferenceSession(graph)
+[given] = [each.name for each in session.get_inputs()]
+ranks = {"x": int(rank), "output": len(session.get_outputs()[0].shape) or int(rank)}
 
 
-def pool(requests):
-    return [{"output": session.run(None, {"x0": request["x"]})[0]} for request in requests]
+def infer(requests):
+    return [{"output": session.run(None, {given: request["x"]})[0]} for request in requests]
 
 
 config = TritonConfig(
-    http_address="127.0.0.1", http_port=port, allow_grpc=False, allow_metrics=False
+    http_address="127.0.0.1",
+    http_port=int(port),
+    grpc_address="127.0.0.1",
+    grpc_port=int(grpc_port),
+    allow_metrics=False,
 )
 with Triton(config=config) as triton:
     inputs, outputs = (
-        [Tensor(name=name, dtype=np.float32, shape=(-1,) * 5)] for name in ("x", "output")
+        [Tensor(name=side, dtype=np.float32, shape=(-1,) * axes)] for side, axes in ranks.items()
     )
-    triton.bind("avg_pool3d", pool, inputs, outputs, config=ModelConfig(batching=False))
+    triton.bind(name, infer, inputs, outputs, config=ModelConfig(batching=False))
     triton.serve()

@@ -1,7 +1,6 @@
 """Pipelines and Triton's ensembles."""
 
 import io
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +13,15 @@ from tensorserve.kernels.errors import ModelError
 from tensorserve.kernels.runtime import get_runtime
 from tensorserve.models.repository.catalog import Catalog, Entry
 from tensorserve.models.repository.loading import load_versions
-from tests.makers import npy, random_mel, triton_inputs, write_lookup, write_onnx, write_scaler
+from tests.makers import (
+    npy,
+    random_mel,
+    triton_inputs,
+    write_lookup,
+    write_onnx,
+    write_pipeline,
+    write_scaler,
+)
 from tests.processes import running_server, wait_until
 
 ONES = {"x": [[1, 1]]}
@@ -37,15 +44,6 @@ def step(model, inputs, outputs, **more):
 
 def scaling(source="x", target="y", model="scale", **more):
     return step(model, {"x": source}, {"y": target}, **more)
-
-
-def write_pipeline(folder, steps, inputs=("x",), outputs=("y",), parameters=(), **stored):
-    (folder / "1").mkdir(parents=True)
-    names = {"inputs": inputs, "outputs": outputs, "parameters": parameters}
-    manifest = {"format_version": 1, "kind": "pipeline", **names, "steps": steps}
-    (folder / "1" / "model.json").write_text(json.dumps(manifest))
-    for name, array in stored.items():
-        np.save(folder / "1" / f"{name}.npy", array)
 
 
 @pytest.fixture(scope="module")
