@@ -7,19 +7,13 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 from pydantic import ValidationError
-from rich.console import Console
-from rich.progress import Progress
 
-from tensorserve.codecs.npy import read_npy
-from tensorserve.kernels.arrays import Array
+from tensorserve import __version__
 from tensorserve.kernels.errors import InvalidValueError, TensorserveError
-from tensorserve.models.audio import read_audio, wav_bytes
 from tensorserve.models.repository.catalog import BUILT_IN
-from tensorserve.models.waveflow import WaveFlow, importer
-from tensorserve.models.waveflow.flows import progress_listener
+from tensorserve.models.waveflow import importer
 from tensorserve.settings import PREFIX, Settings
 
 app = typer.Typer(
@@ -29,15 +23,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_WHOLE_SECONDS = 30
-"""Longer audio is vocoded in chunks, whose memory does not grow with the length."""
-
 
 class Device(StrEnum):
     auto = "auto"
     cpu = "cpu"
     cuda = "cuda"
     webgpu = "webgpu"
+
+
+class MelScale(StrEnum):
+    ln = "ln"
+    log10 = "log10"
+    db = "db"
+    linear = "linear"
 
 
 @contextmanager
@@ -51,6 +49,21 @@ def _plain_errors() -> Iterator[None]:
     except (TensorserveError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"tensorserve {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -97,47 +110,19 @@ def import_waveflow(
 
 @app.command()
 def vocode(
-    source: Annotated[Path, typer.Argument(metavar="IN", help="An audio file, or a mel as .npy.")],
+    source: Annotated[
+        Path, typer.Argument(metavar="IN", help="An audio file, or a mel as .npy or .npz.")
+    ],
     target: Annotated[Path, typer.Argument(metavar="OUT.wav")],
     model: Annotated[
         Path | None, typer.Option(help="REPOSITORY/NAME. Default: the bundled voice.")
     ] = None,
     sigma: Annotated[float | None, typer.Option(help="Scales the noise.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes the noise repeatable.")] = None,
+    mel_scale: Annotated[MelScale, typer.Option(help="How a mel holds magnitudes.")] = MelScale.ln,
 ) -> None:
     """Synthesize a WAV from a mel, or from the mel of an audio file."""
+    from tensorserve.vocoding import vocode_file
+
     with _plain_errors():
-        if not target.parent.is_dir():
-            raise InvalidValueError(f"there is no folder {target.parent}")
-        if target.exists() and target.samefile(source):
-            raise InvalidValueError("the output would overwrite the input")
-        vocoder = WaveFlow.load(model)
-        mel = _read_mel(source, vocoder)
-        target.write_bytes(wav_bytes(_synthesize(vocoder, mel, sigma, seed), vocoder.sample_rate))
-
-
-def _read_mel(source: Path, vocoder: WaveFlow) -> Array:
-    with source.open("rb") as file:
-        if source.suffix.lower() != ".npy":
-            return vocoder.mel(*read_audio(file)).mel
-        mel = read_npy(memoryview(file.read()), "mel")
-    if mel.ndim == 3 and len(mel) != 1:
-        raise InvalidValueError(f"a WAV holds one mel, but {source.name} has a batch of {len(mel)}")
-    return mel[0] if mel.ndim == 3 else mel
-
-
-def _synthesize(vocoder: WaveFlow, mel: Array, sigma: float | None, seed: int | None) -> Array:
-    samples = mel.size / vocoder.config.data.n_mels * vocoder.config.data.hop_length
-    with Progress(console=Console(stderr=True)) as progress:
-        task = progress.add_task("Synthesizing", total=1)
-        if samples <= _WHOLE_SECONDS * vocoder.sample_rate:
-            token = progress_listener.set(lambda share: progress.advance(task, share))
-            chunks = [vocoder.synthesize(mel, sigma=sigma, seed=seed)]
-            progress_listener.reset(token)
-        else:
-            chunks = []
-            for chunk in vocoder.stream(mel, sigma=sigma, seed=seed):
-                chunks.append(chunk)
-                progress.advance(task, len(chunk) / samples)
-        progress.update(task, completed=1)
-    return np.concatenate(chunks)
+        vocode_file(source, target, model, sigma=sigma, seed=seed, mel_scale=mel_scale.value)

@@ -9,12 +9,19 @@ from tensorserve.kernels.arrays import FLOAT32
 from tensorserve.kernels.operation import Declaration, TensorSpec
 from tensorserve.kernels.parameters import Boolean, Parameters, Seed, plain
 from tensorserve.models.waveflow.config import WaveFlowConfig
+from tensorserve.models.waveflow.mel_scales import MelScale
 
 Sigma = Annotated[float, Field(ge=0, le=100), BeforeValidator(plain)]
 SampleRate = Annotated[int, Field(ge=1000, le=768_000), BeforeValidator(plain)]
 
 
-class SynthesizeParameters(Parameters):
+class ConditionParameters(Parameters):
+    mel_scale: MelScale = Field(
+        "ln", description="How the mel holds magnitudes: as ln, log10, db (20 log10) or linear."
+    )
+
+
+class SynthesizeParameters(ConditionParameters):
     sigma: Sigma | None = Field(None, description="Scales the drawn noise. Default: the model's.")
     seed: Seed | None = Field(None, description="Makes the drawn noise repeatable.")
     stream: Boolean = Field(False, description="Send a WAV while it is being made.")
@@ -45,7 +52,7 @@ def declarations(config: WaveFlowConfig) -> list[Declaration[Any]]:
         Declaration(
             "encode",
             "Turn audio into noise, and give its likelihood",
-            Parameters,
+            ConditionParameters,
             (audio, mel),
             (
                 z,

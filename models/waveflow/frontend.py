@@ -13,6 +13,8 @@ from tensorserve.models.waveflow.config import AudioConfig
 
 PEAK = 0.999
 MEL_FLOOR = 1e-5
+_SILENCE = 1e-3
+"""-60 dBFS. Audio that never reaches it is hiss or dither, and is not scaled up."""
 _FRAMES_PER_TILE = 192
 
 # Slaney's scale is linear up to 1 kHz, which is mel 15, and then has 27 mels per factor of 6.4.
@@ -32,7 +34,7 @@ def mel_spectrogram(
     padding = (frames - 1) * hop + config.n_fft - len(audio)
     padded = np.pad(audio, (padding // 2, padding - padding // 2), mode="reflect")
     peak = max(padded.max(), -padded.min())
-    if peak > 0:
+    if peak >= _SILENCE:
         padded /= peak
         padded *= PEAK
 

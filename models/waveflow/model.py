@@ -14,6 +14,7 @@ from tensorserve.kernels.runtime import Runtime, get_runtime
 from tensorserve.models.repository import layout
 from tensorserve.models.waveflow import storage
 from tensorserve.models.waveflow.config import WaveFlowConfig
+from tensorserve.models.waveflow.mel_scales import MelScale
 from tensorserve.models.waveflow.tasks import Tasks
 
 BUNDLED_VOICE = Path(__file__).parent / "voice"
@@ -68,9 +69,11 @@ class WaveFlow:
         z: ArrayLike | None = None,
         sigma: float | None = None,
         seed: int | None = None,
+        *,
+        mel_scale: MelScale = "ln",
     ) -> Array:
         """Audio for a (bands, frames) mel or a batch. A given `z` is used as it is."""
-        parameters = {"sigma": sigma, "seed": seed}
+        parameters = {"sigma": sigma, "seed": seed, "mel_scale": mel_scale}
         return self.operations["synthesize"].call(
             _tensors(mel=mel, z=z), parameters, self._runtime
         )["audio"]
@@ -81,18 +84,19 @@ class WaveFlow:
         z: ArrayLike | None = None,
         sigma: float | None = None,
         seed: int | None = None,
+        *,
+        mel_scale: MelScale = "ln",
     ) -> Iterator[Array]:
         """The audio of `synthesize` in successive chunks, in memory that does not grow with it."""
-        parameters = {"sigma": sigma, "seed": seed, "stream": True}
+        parameters = {"sigma": sigma, "seed": seed, "mel_scale": mel_scale, "stream": True}
         job = self.operations["synthesize"].plan(_tensors(mel=mel, z=z), parameters, self._runtime)
         assert job.stream
         return (track(piece["audio"]) for piece in job.stream().pieces)
 
-    def encode(self, audio: ArrayLike, mel: ArrayLike) -> Encoding:
+    def encode(self, audio: ArrayLike, mel: ArrayLike, *, mel_scale: MelScale = "ln") -> Encoding:
         """The noise from which `synthesize` makes this audio, and the audio's likelihood."""
-        return Encoding(
-            **self.operations["encode"].call(_tensors(audio=audio, mel=mel), {}, self._runtime)
-        )
+        tensors, parameters = _tensors(audio=audio, mel=mel), {"mel_scale": mel_scale}
+        return Encoding(**self.operations["encode"].call(tensors, parameters, self._runtime))
 
     def mel(self, audio: ArrayLike, sample_rate: int) -> Features:
         """The mel of mono audio, or of a batch, at any sample rate."""

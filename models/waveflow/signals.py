@@ -2,12 +2,13 @@
 
 from tensorserve.kernels.arrays import Array, finite_float32
 from tensorserve.kernels.errors import InvalidValueError
+from tensorserve.models.waveflow.mel_scales import MelScale, natural_log
 
 _MAX_AUDIO_CHANNELS = 8
 
 
-def mel_batch(mel: Array, bands: int) -> Array:
-    """A valid mel as float32 (batch, bands, frames)."""
+def mel_batch(mel: Array, bands: int, scale: MelScale) -> Array:
+    """A valid mel as natural logarithms in float32 (batch, bands, frames)."""
     if mel.ndim not in (2, 3) or mel.shape[-2] != bands:
         hint = "; it looks transposed" if mel.ndim in (2, 3) and mel.shape[-1] == bands else ""
         raise InvalidValueError(
@@ -17,7 +18,7 @@ def mel_batch(mel: Array, bands: int) -> Array:
         )
     if not len(mel):
         raise InvalidValueError("mel is an empty batch", "mel")
-    return finite_float32(mel if mel.ndim == 3 else mel[None], "mel")
+    return natural_log(finite_float32(mel if mel.ndim == 3 else mel[None], "mel"), scale)
 
 
 def signal_batch(signal: Array, name: str, mel: Array, rows: int, longest: int) -> Array:

@@ -18,17 +18,20 @@ from tensorserve.kernels.operation import (
     Stream,
     Tensors,
 )
-from tensorserve.kernels.parameters import Parameters, seed_or_drawn
+from tensorserve.kernels.parameters import seed_or_drawn
 from tensorserve.kernels.runtime import Runtime
 from tensorserve.models.waveflow import signals, streaming
 from tensorserve.models.waveflow.config import LAYERS, WaveFlowConfig
 from tensorserve.models.waveflow.declarations import (
+    ConditionParameters,
     MelParameters,
     SynthesizeParameters,
     declarations,
 )
 from tensorserve.models.waveflow.flows import Flows
 from tensorserve.models.waveflow.frontend import mel_spectrogram
+
+_HOST_FLOATS_BESIDE_A_GPU = 6
 
 
 def _finite(result: Array, field: str) -> Array:
@@ -72,12 +75,14 @@ class Tasks:
         cached_rows = sum((height - 1) * layout.dilations(layer)[0] for layer in range(LAYERS))
         hidden = 3 if forward else (cached_rows * width + 3) / layout.n_group
         floats = (bands + 1) * (1 + forward) + hidden * layout.channels + 8
-        return Cost(samples * self._work_per_sample, 4 * samples, int(4 * samples * floats))
+        on_device = self.flows.device_bytes(samples, forward)
+        scratch = int(4 * samples * (_HOST_FLOATS_BESIDE_A_GPU if on_device else floats))
+        return Cost(samples * self._work_per_sample, 4 * samples, scratch, on_device)
 
     def _plan_synthesis(
         self, tensors: Tensors, parameters: SynthesizeParameters, runtime: Runtime
     ) -> Job:
-        mel = signals.mel_batch(tensors["mel"], self.config.data.n_mels)
+        mel = signals.mel_batch(tensors["mel"], self.config.data.n_mels, parameters.mel_scale)
         z = self._signal(tensors, "z") if "z" in tensors else None
         samples = self.config.model.default_samples(mel.shape[2]) if z is None else z.shape[1]
         if not samples:
@@ -111,8 +116,10 @@ class Tasks:
         cost = self._cost(min(samples, window), forward=False)
         return Job(cost, run, scalars, lambda: Stream(pieces(), samples))
 
-    def _plan_encoding(self, tensors: Tensors, parameters: Parameters, runtime: Runtime) -> Job:
-        mel = signals.mel_batch(tensors["mel"], self.config.data.n_mels)
+    def _plan_encoding(
+        self, tensors: Tensors, parameters: ConditionParameters, runtime: Runtime
+    ) -> Job:
+        mel = signals.mel_batch(tensors["mel"], self.config.data.n_mels, parameters.mel_scale)
         audio, sigma = self._signal(tensors, "audio"), self.config.model.sigma
 
         def run() -> Results:
@@ -134,7 +141,9 @@ class Tasks:
         frames = len(audio) * (resampled // data.hop_length + 1)
 
         def run() -> Results:
-            items = [mel_spectrogram(item, parameters.sample_rate, data, runtime) for item in audio]
+            # On a GPU each tile would upload the Fourier basis, which outweighs its work.
+            host = runtime.host
+            items = [mel_spectrogram(item, parameters.sample_rate, data, host) for item in audio]
             mel, aligned = (
                 map(np.stack, zip(*items, strict=True)) if tensors["audio"].ndim == 2 else items[0]
             )

@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 
 from tensorserve import WaveFlow
+from tensorserve.kernels.errors import InvalidValueError
 from tensorserve.models.audio import read_audio
+from tensorserve.models.waveflow.mel_scales import natural_log
 from tensorserve.models.waveflow.model import BUNDLED_VOICE
-from tests.makers import DATA, decibels
+from tests.makers import DATA, decibels, random_mel
 from tests.processes import ROOT
 
 
@@ -48,3 +50,51 @@ def test_silence_and_batches(voice):
     mel, audio = voice.mel(np.zeros((2, 300), np.int16), 22050)
     assert (mel.shape, audio.shape, audio.any()) == ((2, 80, 2), (2, 512), False)
     np.testing.assert_allclose(mel, np.log(1e-5), 1e-6)
+
+
+def test_mel_scales_up_only_what_reaches_minus_60_dbfs(voice):
+    tone = np.sin(np.arange(2560) / 8)
+    assert abs(voice.mel(0.0011 * tone, 22050).audio).max() == pytest.approx(0.999)
+    np.testing.assert_allclose(voice.mel(0.0009 * tone, 22050).audio, 0.0009 * tone, 1e-6)
+
+
+SCALES = {"log10": lambda mel: mel / np.log(10), "db": lambda mel: mel * 20 / np.log(10)}
+
+
+@pytest.mark.parametrize(("scale", "convert"), [*SCALES.items(), ("linear", np.exp)])
+def test_a_mel_on_any_scale_gives_the_same_audio(voice, speech, scale, convert):
+    mel = speech.mel[:, 40:50]
+    audio = voice.synthesize(mel, seed=0)
+    np.testing.assert_allclose(
+        voice.synthesize(convert(mel), seed=0, mel_scale=scale), audio, 0, 1e-4
+    )
+    streamed = np.concatenate(list(voice.stream(convert(mel), seed=0, mel_scale=scale)))
+    np.testing.assert_allclose(streamed, audio, 0, 1e-4)
+    z = voice.encode(audio, convert(mel), mel_scale=scale).z
+    np.testing.assert_allclose(z, voice.encode(audio, mel).z, 0, 1e-2)
+
+
+def test_a_mel_on_the_wrong_scale_is_refused(voice, speech):
+    mel, db = speech.mel, SCALES["db"](speech.mel)
+    for values, scale in [
+        (db, "ln"),
+        (np.maximum(db - db.max(), -80), "ln"),
+        (np.maximum(db + 15, -55), "ln"),
+        (np.stack([mel] * 3 + [db]), "ln"),
+        (np.exp(mel), "ln"),
+        (np.exp(mel), "db"),
+        (db, "log10"),
+        (mel, "linear"),
+        (mel, "decibels"),
+    ]:
+        with pytest.raises(InvalidValueError, match="mel_scale") as refusal:
+            voice.synthesize(values, mel_scale=scale)
+        assert refusal.value.field == "mel_scale"
+
+
+def test_natural_logarithms_from_other_tools_are_taken_as_they_are(speech):
+    draw, power = np.random.default_rng(0), 2 * speech.mel
+    floored = [np.pad(power, [(0, 0), (0, 300)], constant_values=low) for low in (-36, -87.3, 0)]
+    drawn = [random_mel(2000), draw.random((80, 9)), draw.normal(size=(80, 9)), np.zeros((80, 9))]
+    for mel in [power, power + 2 * np.log(32768) + 6, *floored, *drawn]:
+        np.testing.assert_array_equal(natural_log(mel[None], "ln")[0], mel)
