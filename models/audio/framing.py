@@ -33,7 +33,10 @@ def _check_room(data: bytes, end: int, what: str) -> None:
 
 def with_stated_size(data: bytes) -> bytes:
     """FFmpeg refuses an AIFF from a pipe, and takes the last packet of such a CAF for damage."""
-    for signature, unknown, width in (b"FORM", b"SSND\0\0\0\0", 4), (b"caff", b"data" + 8 * b"\xff", 8):
+    for signature, unknown, width in (
+        (b"FORM", b"SSND\0\0\0\0", 4),
+        (b"caff", b"data" + 8 * b"\xff", 8),
+    ):
         if data.startswith(signature) and (at := data.find(unknown, 0, 2**12)) > 0:
             body = at + len(unknown)
             return data[: at + 4] + (len(data) - body).to_bytes(8)[-width:] + data[body:]

@@ -154,7 +154,9 @@ def _frames(container: InputContainer, data: bytes) -> Iterator[av.AudioFrame]:
         raise fault(f"it cannot be decoded beyond {samples / rate:.2f} s") from None
 
     # Elsewhere the duration is FFmpeg's guess, or counts padding.
-    if kind == "flac" or (kind in _STATE_THEIR_LENGTH and stream.codec_context.name.startswith("pcm_")):
+    if kind == "flac" or (
+        kind in _STATE_THEIR_LENGTH and stream.codec_context.name.startswith("pcm_")
+    ):
         stated = stream.duration or 0
         sample_bytes = (stream.codec_context.bit_rate or 0) // (8 * rate)
         if samples < stated and stated * sample_bytes < framing.UNKNOWN_SIZE:
