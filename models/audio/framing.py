@@ -33,13 +33,11 @@ def _check_room(data: bytes, end: int, what: str) -> None:
 
 def with_stated_size(data: bytes) -> bytes:
     """FFmpeg refuses an AIFF from a pipe, and takes the last packet of such a CAF for damage."""
-    for signature, unknown, width in (
-        (b"FORM", b"SSND\0\0\0\0", 4),
-        (b"caff", b"data" + 8 * b"\xff", 8),
-    ):
-        if data.startswith(signature) and (at := data.find(unknown, 0, 2**12)) > 0:
-            body = at + len(unknown)
-            return data[: at + 4] + (len(data) - body).to_bytes(8)[-width:] + data[body:]
+    if data.startswith(b"FORM") and (at := data.find(b"SSND" + bytes(4), 0, 2**12)) > 0:
+        whole, sound = (min(len(data) - start - 8, 2**31 - 1).to_bytes(4) for start in (0, at))
+        return b"FORM" + whole + data[8 : at + 4] + sound + data[at + 8 :]
+    if data.startswith(b"caff") and (at := data.find(b"data" + 8 * b"\xff", 0, 2**13)) > 0:
+        return data[: at + 4] + (len(data) - at - 12).to_bytes(8) + data[at + 12 :]
     return data
 
 

@@ -128,8 +128,8 @@ def _audio_stream(container: InputContainer) -> av.AudioStream:
         )
     if codec == "flac":
         stream.codec_context.options = {"err_detect": "crccheck+explode"}
-    elif codec == "alac" and container.format.name == "caf":
-        # The last packet is already short, and FFmpeg would take the stated remainder off again.
+    elif (codec, container.format.name) in (("alac", "caf"), ("vorbis", "ogg")):
+        # FFmpeg trims a CAF's last packet twice, and a short Ogg by the wrong amount.
         stream.codec_context.options = {"flags2": "+skip_manual"}
     return stream
 
@@ -137,8 +137,9 @@ def _audio_stream(container: InputContainer) -> av.AudioStream:
 def _frames(container: InputContainer, data: bytes) -> Iterator[av.AudioFrame]:
     stream, kind = _audio_stream(container), container.format.name
     rate, samples, at_end = stream.codec_context.sample_rate or 1, 0, False
+    is_vorbis = (kind, stream.codec_context.name) == ("ogg", "vorbis")
     try:
-        for packet in container.demux(stream):
+        for number, packet in enumerate(container.demux(stream)):
             check_cancelled()
             at_end = (packet.pos or 0) + packet.size >= len(data)
             # From a pipe, a WAV or an AU has no size, so its last packet always seems short.
@@ -147,8 +148,11 @@ def _frames(container: InputContainer, data: bytes) -> Iterator[av.AudioFrame]:
             if kind == "flac" and (packet.pts or 0) - (stream.start_time or 0) > samples:
                 raise framing.damaged(f"frames are missing at {samples / rate:.2f} s")
             for frame in packet.decode():
+                if is_vorbis and number == 0:
+                    continue  # It only primes the decoder.
+                left = (stream.duration or 0) - samples
                 samples += frame.samples
-                yield frame
+                yield _first(left, frame) if is_vorbis and 0 < left < frame.samples else frame
     except av.FFmpegError:
         fault = framing.truncated if at_end else framing.damaged
         raise fault(f"it cannot be decoded beyond {samples / rate:.2f} s") from None
@@ -161,6 +165,12 @@ def _frames(container: InputContainer, data: bytes) -> Iterator[av.AudioFrame]:
         sample_bytes = (stream.codec_context.bit_rate or 0) // (8 * rate)
         if samples < stated and stated * sample_bytes < framing.UNKNOWN_SIZE:
             raise framing.truncated(f"it has {samples:,} of the {stated:,} samples that it states")
+
+
+def _first(samples: int, frame: av.AudioFrame) -> av.AudioFrame:
+    whole, frame.pts = av.AudioFifo(), None
+    whole.write(frame)
+    return whole.read(samples) or frame
 
 
 def _mixed_down(frames: Iterator[av.AudioFrame]) -> Iterator[tuple[Array, int]]:

@@ -103,6 +103,13 @@ def test_lossy_and_many_channelled_files_are_close_to_libsndfiles(kind, subtype,
     np.testing.assert_allclose(read(data)[0][:30001], expected.mean(axis=1)[:30001], 0, error)
 
 
+@pytest.mark.parametrize("samples", [3000, 22050, 44100, 200_000])
+def test_a_vorbis_file_has_exactly_its_length(samples):
+    tone = 0.4 * np.sin(np.arange(samples) / 7)
+    soundfile.write(file := io.BytesIO(), tone, 44100, format="OGG")
+    np.testing.assert_allclose(read(file.getvalue())[0], tone, 0, 0.1)
+
+
 @pytest.mark.parametrize("subtype", ["NMS_ADPCM_16", "G721_32"])
 def test_encodings_that_ffmpeg_would_turn_into_noise_are_refused(subtype):
     with pytest.raises(InvalidValueError, match="not supported"):

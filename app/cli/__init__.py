@@ -11,7 +11,9 @@ import typer
 from pydantic import ValidationError
 
 from tensorserve import __version__
+from tensorserve.cli.vocoding import vocode_file
 from tensorserve.kernels.errors import InvalidValueError, TensorserveError
+from tensorserve.loadtest.command import load_test
 from tensorserve.models.repository.catalog import BUILT_IN
 from tensorserve.models.waveflow import importer
 from tensorserve.settings import PREFIX, Settings
@@ -122,7 +124,8 @@ def vocode(
     mel_scale: Annotated[MelScale, typer.Option(help="How a mel holds magnitudes.")] = MelScale.ln,
 ) -> None:
     """Synthesize a WAV from a mel, or from the mel of an audio file."""
-    from tensorserve.vocoding import vocode_file
-
     with _plain_errors():
         vocode_file(source, target, model, sigma=sigma, seed=seed, mel_scale=mel_scale.value)
+
+
+app.command()(_plain_errors()(load_test))
