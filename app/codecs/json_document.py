@@ -10,23 +10,23 @@ import numpy as np
 import simdjson
 
 from tensorserve.codecs import json_numbers
-from tensorserve.codecs.json_long import LongArray, LongDocument
+from tensorserve.codecs.json_long import LongArray, LongDocument, loads
 from tensorserve.codecs.memory import Reserve, unlimited
 from tensorserve.errors import UnreadableError
 from tensorserve.kernels.arrays import MAX_RANK, Array
 
 _SHORT_BYTES = 2048
 """Up to here, making Python objects is quicker than avoiding them."""
-_MODEST_BYTES = 2**19
+_MODEST_BYTES = 2**20
 _FEW = 8
 """Lists this short, such as shapes and parameters, are simply converted."""
 _LONG_LIST = 4096
 _FEW_KEYS = 64
 _BYTES_PER_STEP = 64
 """A modest document gets a step of Python, such as a visit to a row, for this much text."""
+_OBJECTS_PER_STEP = 4
 _OBJECT_BYTES_PER_BYTE = 64
-_PARSER_BYTES_PER_BYTE = 12
-_PARSER_BYTES_PER_COMMA = 40
+_PARSER_BYTES_PER_BYTE = 32
 
 
 class ParsedArray:
@@ -75,9 +75,13 @@ def parse_object(
 
     `reserve` hears of all the memory that this takes, and that reading its `Numbers` takes later.
     """
-    document = None
-    if len(content) <= _MODEST_BYTES:
-        document = _parse_quickly(content, max_nesting, reserve)
+    size, document = len(content), None
+    if size <= _SHORT_BYTES:
+        reserve(_OBJECT_BYTES_PER_BYTE * size)
+        document = _parse_short(bytes(content), max_nesting)
+    elif size <= _MODEST_BYTES:
+        reserve(_PARSER_BYTES_PER_BYTE * size)
+        document = _parse_modest(content, max_nesting, reserve)
     if document is None:
         document = LongDocument(content, reserve).parse_whole(max_nesting)
     if not isinstance(document, dict):
@@ -89,52 +93,51 @@ class _UnusualError(Exception):
     """The document needs the general way of parsing."""
 
 
-def _parse_quickly(content: bytes | memoryview, max_nesting: int, reserve: Reserve) -> Any:
-    """None for what simdjson refuses or would hide: bare NaN, huge integers and ragged arrays."""
-    if len(content) <= _SHORT_BYTES:
-        reserve(_OBJECT_BYTES_PER_BYTE * len(content))
-        short = bytes(content)
-        if short.count(b"[") + short.count(b"{") <= max_nesting:
-            return _parse(short, True)
-    data = np.frombuffer(content, np.uint8)
-    arrays, commas = (int(np.count_nonzero(data == mark)) for mark in b"[,")
-    reserve(_PARSER_BYTES_PER_BYTE * len(content) + _PARSER_BYTES_PER_COMMA * (arrays + commas))
-    reader = _Reader(max_nesting, _SHORT_BYTES // 8 + len(content) // _BYTES_PER_STEP, reserve)
-    if arrays > reader.steps:
+def _parse_short(text: bytes, max_nesting: int) -> Any:
+    """None if it has enough brackets to be too deep."""
+    if text.count(b"[") + text.count(b"{") > max_nesting:
         return None
     try:
-        document = reader.convert(_parse(content, False), 0)
+        return json_numbers.parse(text, True)
+    except (ValueError, RuntimeError):
+        return loads(text)
+
+
+def _parse_modest(content: bytes | memoryview, max_nesting: int, reserve: Reserve) -> Any:
+    """None for what simdjson refuses or would hide: bare NaN, huge integers and ragged arrays."""
+    # In ASCII, [ and { differ in one bit.
+    containers = np.count_nonzero(np.frombuffer(content, np.uint8) | 0x20 == ord("{"))
+    reader = _Reader(max_nesting, _SHORT_BYTES // 8 + len(content) // _BYTES_PER_STEP, reserve)
+    if containers > reader.steps:
+        return None
+    try:
+        parsed = json_numbers.parse(content)
+    except (ValueError, RuntimeError):
+        return None
+    try:
+        document = reader.convert(parsed, 0)
     except _UnusualError:
         return None
     # simdjson flattens an array hidden among numbers, as in [1, [2]]. Counting finds it.
-    return document if reader.arrays == arrays else None
+    return document if reader.containers == containers else None
 
 
-def _parse(content: bytes | memoryview, as_objects: bool) -> Any:
-    try:
-        return json_numbers.parse(content, as_objects)
-    except (ValueError, RuntimeError):
-        return None
-
-
-def _parsed(source: Any, shape: tuple[int, ...], reserve: Reserve) -> ParsedArray:
+def _parsed(source: Any, shape: tuple[int, ...], reserve: Reserve) -> ParsedArray | None:
+    """None unless it holds nothing but numbers."""
     first = source.at_pointer("/0" * len(shape))
     # A reading that fails takes as long as a thousand numbers.
     values = json_numbers.flat_numbers(source, "i") if type(first) is int else None
-    if values is None:
+    if values is None and type(first) in (int, float):
         values = json_numbers.flat_numbers(source, "f")
-        # Values this large may be integers that a float would round.
-        if values is None or values.max(initial=0) >= 2**63:
-            raise _UnusualError
-    if values.size != math.prod(shape):
-        raise _UnusualError
+    if values is None or values.size != math.prod(shape):
+        return None
     return ParsedArray(source, values.reshape(shape), reserve)
 
 
 class _Reader:
     def __init__(self, max_nesting: int, steps: int, reserve: Reserve) -> None:
         self.max_nesting, self.steps, self.reserve = max_nesting, steps, reserve
-        self.arrays = 0
+        self.containers = 0
 
     def convert(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -148,6 +151,7 @@ class _Reader:
             keys = list(value)
             if len(keys) > _FEW_KEYS or len(set(keys)) < len(keys):
                 raise _UnusualError
+            self.containers += 1
             return {key: self.convert(value[key], depth + 1) for key in keys}
 
         shape, first = [], value
@@ -158,13 +162,17 @@ class _Reader:
             raise _UnusualError
         if math.prod(shape) > _FEW and type(first) not in (simdjson.Object, simdjson.Array):
             if arrays := _count_regular(value, shape):
-                self.arrays += arrays
-                return _parsed(value, tuple(shape), self.reserve)
+                self.containers += arrays
+                return _parsed(value, tuple(shape), self.reserve) or self._listed(value, shape)
             # Its rows may be looked at again.
             self._spend(math.prod(shape[:-1]))
         self._spend(len(value))
-        self.arrays += 1
+        self.containers += 1
         return [self.convert(item, depth + 1) for item in value]
+
+    def _listed(self, array: Any, shape: list[int]) -> Any:
+        self._spend(math.prod(shape) // _OBJECTS_PER_STEP)
+        return array.as_list()
 
     def _spend(self, steps: int) -> None:
         self.steps -= steps

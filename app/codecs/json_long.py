@@ -15,11 +15,11 @@ import numpy as np
 
 from tensorserve.codecs.json_numbers import read_numbers
 from tensorserve.codecs.json_outline import Nest, Outline
-from tensorserve.codecs.memory import Reserve
+from tensorserve.codecs.memory import Reserve, Scratch
 from tensorserve.errors import UnreadableError
 from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.cancellation import check_cancelled
-from tensorserve.kernels.errors import InvalidValueError, LimitError
+from tensorserve.kernels.errors import InvalidValueError, LimitError, TensorserveError
 
 MAX_LOOSE_VALUES = 250_000
 """Keys and values that become Python objects: all but the elements of long tensors."""
@@ -35,6 +35,17 @@ _PIECE_BYTES_PER_BYTE = 12
 _PIECE_BYTES_PER_MARK = 96
 _PLACEHOLDER = secrets.token_hex(16)
 _KEY = re.compile(rb'"([\w.:/-]+)"\s*$')
+
+
+class _TooManyValuesError(LimitError):
+    """No setting moves this limit."""
+
+    def __init__(self) -> None:
+        TensorserveError.__init__(
+            self,
+            f"the JSON has over {MAX_LOOSE_VALUES:,} keys and values outside its tensors; "
+            "a long array must not be ragged, and must hold only numbers or only strings",
+        )
 
 
 class Piece(NamedTuple):
@@ -89,7 +100,9 @@ class LongArray:
         for first, last in pairwise(outline.cuts(self._nest)):
             check_cancelled()
             start, end = outline.position(first) + 1, outline.position(last)
-            self._document.reserve_piece(end - start, last - first)
+            self._document.scratch.need(
+                _PIECE_BYTES_PER_BYTE * (end - start) + _PIECE_BYTES_PER_MARK * (last - first)
+            )
             # The brackets that open after a comma tell how deep it is.
             ahead = marks[last + 1 : last + rank] if last < self._nest.last else b"[" * (rank - 1)
             depth = rank - len(ahead) + len(ahead.lstrip(b"["))
@@ -102,12 +115,13 @@ class LongArray:
             opening = b"[" * depth
 
     def parse(self, piece: Piece) -> Any:
-        """A piece as Python objects, which is slow and counts towards the document's limit."""
+        """A piece as Python objects, which is slow and counts against any that follow."""
+        self._document.require_room(0)
         self._document.count_objects(len(piece.text), piece.marks)
-        return _loads(piece.text)
+        return loads(piece.text)
 
 
-def _loads(text: bytes, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+def loads(text: bytes, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
     try:
         return json.loads(text, parse_constant=str, object_hook=object_hook)
     except json.JSONDecodeError as error:
@@ -127,7 +141,8 @@ def _not_json(cause: str) -> UnreadableError:
 class LongDocument:
     def __init__(self, content: bytes | memoryview, reserve: Reserve) -> None:
         self.reserve = reserve
-        self._arrays = self._loose_values = self._piece_bytes = 0
+        self.scratch = Scratch(reserve)
+        self._arrays = self._loose_values = 0
         if (encoding := json.detect_encoding(bytes(content[:4]))) != "utf-8":
             reserve(_OBJECT_BYTES_PER_BYTE * len(content))
             try:
@@ -145,7 +160,7 @@ class LongDocument:
             self.count_arrays(1, first)
             if isinstance(nest, Nest) and nest.last - first > _SHORT_MARKS:
                 nests.append(nest)
-        self._require_room(len(marks) - sum(nest.last - nest.first for nest in nests))
+        self.require_room(len(marks) - sum(nest.last - nest.first for nest in nests))
         if _deeper_than(max_nesting, marks, nests):
             raise _too_deep(max_nesting)
         return self.parse(None, None, nests)
@@ -162,25 +177,23 @@ class LongDocument:
             start = outline.position(nest.last) + 1
         parts.append(outline.text[start:end])
         marks = (len(outline.marks) if last is None else last) - (first or 0)
-        self.count_objects(sum(map(len, parts)), marks - sum(n.last - n.first for n in nests))
+        marks -= sum(nest.last - nest.first for nest in nests)
+        self.require_room(marks)
+        self.count_objects(sum(map(len, parts)), marks)
 
         def restore(members: dict[str, Any]) -> Any:
             index = members.get(_PLACEHOLDER)
             return members if index is None else LongArray(self, nests[index])
 
-        return _loads(b"".join(parts), restore if nests else None)
+        return loads(b"".join(parts), restore if nests else None)
 
     def count_objects(self, text_bytes: int, marks: int) -> None:
-        self._require_room(marks)
         self._loose_values += marks
         self.reserve(_OBJECT_BYTES_PER_BYTE * text_bytes + _OBJECT_BYTES_PER_MARK * (marks + 1))
 
-    def _require_room(self, marks: int) -> None:
+    def require_room(self, marks: int) -> None:
         if self._loose_values + marks > MAX_LOOSE_VALUES:
-            raise InvalidValueError(
-                f"the JSON has over {MAX_LOOSE_VALUES:,} keys and values outside its tensors; "
-                "a long array must not be ragged, and must hold only numbers or only strings"
-            )
+            raise _TooManyValuesError
 
     def count_arrays(self, count: int, mark: int) -> None:
         self._arrays += count
@@ -197,13 +210,6 @@ class LongDocument:
         end = self.outline.position(colon) if colon >= 0 else 0
         found = _KEY.search(self.outline.text[max(0, end - 80) : end])
         return found[1].decode() if found else None
-
-    def reserve_piece(self, text_bytes: int, marks: int) -> None:
-        """Pieces are parsed one at a time, so only the largest counts."""
-        size = _PIECE_BYTES_PER_BYTE * text_bytes + _PIECE_BYTES_PER_MARK * marks
-        if size > self._piece_bytes:
-            self.reserve(size - self._piece_bytes)
-            self._piece_bytes = size
 
 
 def _too_deep(limit: int) -> LimitError:

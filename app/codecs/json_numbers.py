@@ -19,7 +19,7 @@ EXACT_INTEGERS = 2**53
 _BUFFERS = {"f": ("d", np.float64), "i": ("i", np.int64), "u": ("u", np.uint64)}
 _NON_FINITE = {b"NaN": math.nan, b"-Infinity": -math.inf, b"Infinity": math.inf}
 _LONG_INTEGER_DIGITS = 19
-_KEPT_PARSER_BYTES = 2**19
+_KEPT_PARSER_BYTES = 2**20
 _threads = threading.local()
 
 

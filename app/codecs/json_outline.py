@@ -99,7 +99,8 @@ class Outline:
             nest, end = None, innermost + 1
             for start in range(innermost, first - 1, -1):
                 # The first row is known, and the others must repeat it.
-                rows = _repeats(marks, b"," + marks[start + 1 : end], end)
+                more = marks.startswith(b",", end)
+                rows = _repeats(marks, b"," + marks[start + 1 : end], end) if more else 0
                 last = end + rows * (end - start)
                 if marks[last : last + 1] != b"]":
                     break

@@ -13,8 +13,6 @@ from tensorserve.codecs import json_numbers
 from tensorserve.codecs.json_document import ParsedArray
 from tensorserve.codecs.json_long import LongArray, Piece
 from tensorserve.codecs.json_outline import flattened
-from tensorserve.codecs.json_writer import dumps as dumps
-from tensorserve.codecs.json_writer import write_data as write_data
 from tensorserve.codecs.memory import STRING_BYTES
 from tensorserve.kernels.arrays import FLOAT64, MAX_RANK, Array, DType, Shape
 from tensorserve.kernels.errors import InvalidTypeError, InvalidValueError, excerpt
@@ -64,11 +62,12 @@ def _read_complex(data: Any, dtype: DType, name: str) -> Array:
 def _read_parsed(data: ParsedArray, dtype: DType | None, name: str) -> Array:
     values = data.values
     if dtype is None:
-        return values
-    kind = _kind(dtype)
-    if kind == "f":
+        # Floats this large may have been rounded from integers.
+        if values.dtype.kind == "i" or values.max() < 2**63:
+            return values
+    elif _kind(dtype) == "f":
         return _narrow(values.astype(FLOAT64, copy=False), dtype, name, dtype)
-    if kind != "O" and (integers := json_numbers.exact_integers(values)) is not None:
+    elif not dtype.hasobject and (integers := json_numbers.exact_integers(values)) is not None:
         return _narrow(integers, dtype, name, dtype)
     return _read_plainly(*_flatten(data.as_list(), name), dtype, name)
 

@@ -1,6 +1,5 @@
 """Writing a tensor's data as JSON, in time and memory that follow the length of the text."""
 
-import io
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,25 +7,23 @@ from typing import Any
 import numpy as np
 import orjson
 
+from tensorserve.codecs.memory import Scratch
 from tensorserve.kernels.arrays import FLOAT32, Array, DType, Shape, contiguous
 from tensorserve.kernels.cancellation import check_cancelled
 
 Allow = Callable[[int, int], object]
 
-_SMALL_ELEMENTS = 256
-_FEW_ELEMENTS = 2**12
+_SMALL_ELEMENTS = 2**10
+"""The text of so few numbers is too short to be worth announcing."""
 _PIECE_ELEMENTS = 2**15
-_WHOLE_ELEMENTS = 2**21
-_ELEMENTS_PER_ROW = 16
+_ELEMENTS_PER_ROW = 4
 """orjson takes time and memory for every row, so shorter ones are bracketed here."""
 _LONGEST_NUMBER = 25
+_LONGEST_CHARACTER = 6
 _COPIES = 3
-"""The data's text, with room to grow, and the document's."""
-_PIECE_COPIES = 6
+"""The data's text, and the document's with room to grow."""
+_PIECE_COPIES = 5
 _ROW_BYTES = 160
-_BYTES_PER_STRING = 48
-_BYTES_PER_CHARACTER = 36
-"""An escape is six characters long, and the text is copied as it is put together."""
 _NON_FINITE = (b'"NaN"', b'"Infinity"', b'"-Infinity"')
 
 
@@ -38,16 +35,6 @@ def dumps(document: Any) -> bytes:
     return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def least_json_bytes(shape: Shape) -> int:
-    """The length of nested data of this shape if every element is one character."""
-    innermost = math.prod(shape[: (*shape, 0).index(0)])
-    return 2 * _arrays(shape) + math.prod(shape) + innermost - 1
-
-
-def _arrays(shape: Shape) -> int:
-    return sum(math.prod(shape[:axis]) for axis in range(len(shape)))
-
-
 def write_data(array: Array, allow: Allow = _unlimited) -> Any:
     """What `dumps` writes as the array's nested data.
 
@@ -56,61 +43,61 @@ def write_data(array: Array, allow: Allow = _unlimited) -> Any:
     """
     if not array.size:
         return _empty(array.shape, allow)
-    if array.dtype.kind in "cVO":
-        if array.dtype.hasobject:
-            return _in_pieces(array, _string_elements, allow)
+    if array.dtype.kind in "cV":
         allow(0, 2 * array.nbytes)
         array = _as_real(array)
-    if array.size <= _SMALL_ELEMENTS:
-        text = _text(contiguous(array) if array.ndim else array.reshape(1))
+    if array.size <= _SMALL_ELEMENTS and not array.dtype.hasobject:
+        text = _numbers(array) if array.ndim else _numbers(array.reshape(1))[1:-1]
         allow(len(text), _COPIES * len(text))
-        return orjson.Fragment(text if array.ndim else text[1:-1])
-
-    in_order = array.flags.c_contiguous and array.flags.aligned
-    allow(least_json_bytes(array.shape), 0 if in_order else array.nbytes)
-    array, longest = contiguous(array), _LONGEST_NUMBER + 2 * array.ndim
-    long_rows = _arrays(array.shape) * _ELEMENTS_PER_ROW <= max(array.size, _FEW_ELEMENTS)
-    if long_rows and array.size <= _WHOLE_ELEMENTS and np.isfinite(array).all():
-        allow(0, longest * array.size + _ROW_BYTES * _arrays(array.shape))
-        text = dumps(array)
-        allow(len(text), (_COPIES - 1) * len(text))
         return orjson.Fragment(text)
-    allow(0, _PIECE_COPIES * longest * min(array.size, _PIECE_ELEMENTS))
-    return _in_pieces(array, _number_elements, allow)
+    allow(_least_bytes(array.shape), 0)
+    pieces = _Pieces(allow)
+    return pieces.of(array) if array.ndim else pieces.of(array.reshape(1))[0]
 
 
-def _in_pieces(array: Array, elements: Callable[[Array, Allow], Array], allow: Allow) -> Any:
-    """`elements` gives the text of a flat array's elements, with a NUL after each."""
-    file, flat = io.BytesIO(), array.reshape(-1)
-    file.write(b"[" * array.ndim)
-    for start in range(0, array.size, _PIECE_ELEMENTS):
+class _Pieces:
+    """Writes a few rows at a time, so that a text that grows too long is refused early."""
+
+    def __init__(self, allow: Allow) -> None:
+        self._allow, self._written = allow, 0
+        self._scratch = Scratch(lambda size: allow(0, size))
+
+    def of(self, array: Array) -> list[Any]:
+        rows = _PIECE_ELEMENTS // (array.size // len(array))
+        if not rows:
+            return [self.of(row) for row in array]
+        return [self._rows(array[start : start + rows]) for start in range(0, len(array), rows)]
+
+    def _rows(self, piece: Array) -> orjson.Fragment:
+        """Without the brackets around them, which the list of all pieces supplies."""
         check_cancelled()
-        text = _bracketed(
-            elements(flat[start : start + _PIECE_ELEMENTS], allow), start, array.shape
-        )
-        allow(file.tell() + len(text) - array.ndim, _COPIES * len(text))
-        file.write(text)
-    # The last element too is followed by what would open another.
-    file.seek(-max(1, array.ndim), io.SEEK_END)
-    file.write(b"]" if array.ndim else b"")
-    file.truncate()
-    return orjson.Fragment(file.getvalue())
+        if piece.dtype.hasobject:
+            characters = sum(map(len, piece.ravel().tolist()))
+            self._allow(self._written + characters, 0)
+            lists = _ROW_BYTES * (piece.size + _arrays(piece.shape))
+            # Python keeps the UTF-8 of a string beside it, once it has been asked for that.
+            self._scratch.need(lists + (4 + _LONGEST_CHARACTER) * characters)
+            text = dumps(piece.tolist())
+        else:
+            longest = _LONGEST_NUMBER + 2 * piece.ndim
+            self._scratch.need(_PIECE_COPIES * longest * piece.size)
+            if _arrays(piece.shape) * _ELEMENTS_PER_ROW > piece.size:
+                text = _bracketed(_numbers(piece.reshape(-1)), piece.shape)
+            else:
+                text = _numbers(piece)
+        self._written += len(text) - 2
+        self._allow(self._written, _COPIES * len(text))
+        return orjson.Fragment(text[1:-1])
 
 
-def _number_elements(flat: Array, allow: Allow) -> Array:
-    data = np.frombuffer(_text(flat), np.uint8)[1:].copy()
-    data *= data != ord(",")
-    data[-1] = 0
-    return data
+def _least_bytes(shape: Shape) -> int:
+    """The length of nested data of this shape if every element is one character."""
+    innermost = math.prod(shape[: (*shape, 0).index(0)])
+    return 2 * _arrays(shape) + math.prod(shape) + innermost - 1
 
 
-def _string_elements(flat: Array, allow: Allow) -> Array:
-    strings = flat.tolist()
-    characters = sum(map(len, strings))
-    allow(characters, _BYTES_PER_STRING * len(strings) + _BYTES_PER_CHARACTER * characters)
-    # A comma may be inside a string, but a line break cannot.
-    lines = orjson.dumps(strings, option=orjson.OPT_INDENT_2)[4:-2]
-    return np.frombuffer(bytearray(lines.replace(b",\n  ", b"\0") + b"\0"), np.uint8)
+def _arrays(shape: Shape) -> int:
+    return sum(math.prod(shape[:axis]) for axis in range(len(shape)))
 
 
 def _as_real(array: Array) -> Array:
@@ -121,12 +108,13 @@ def _as_real(array: Array) -> Array:
     return contiguous(array)[..., None].view(part)
 
 
-def _text(array: Array) -> bytes:
-    text = dumps(array)
-    if b"n" not in text:
-        return text
-    # orjson writes null for all three, in the order of the elements.
-    flat = array.reshape(-1)
+def _numbers(array: Array) -> bytes:
+    text = dumps(contiguous(array))
+    return _with_non_finite(text, array.reshape(-1)) if b"n" in text else text
+
+
+def _with_non_finite(text: bytes, flat: Array) -> bytes:
+    """orjson writes null for all three, in the order of the elements."""
     odd = flat.compress(~np.isfinite(flat))
     codes = (odd > 0).view(np.uint8) + 2 * (odd < 0).view(np.uint8)
     data = np.frombuffer(text, np.uint8).copy()
@@ -137,24 +125,24 @@ def _text(array: Array) -> bytes:
     return text
 
 
-def _bracketed(data: Array, start: int, shape: Shape) -> bytes:
-    """Put after each element what follows it, if they are `shape`'s from `start` on."""
+def _bracketed(text: bytes, shape: Shape) -> bytes:
+    """A flat array of numbers as a nested one."""
     # Where rows of several axes end together, the outermost counts.
-    depths = {1: 0} | {math.prod(shape[-depth:]): depth for depth in range(1, len(shape))}
-    if len(depths) > 1:
-        ends = (data == 0).nonzero()[0]
-        # JSON never has these control characters as they are.
-        for code, size in enumerate(depths):
-            data[ends[(-start - 1) % size :: size]] = code
+    depths = {math.prod(shape[-depth:]): depth for depth in range(1, len(shape))}
+    data = np.frombuffer(text, np.uint8).copy()
+    commas = (data == ord(",")).nonzero()[0]
+    # Control characters stand for the kinds of gap between rows.
+    for code, size in enumerate(depths):
+        data[commas[size - 1 :: size]] = code
     text = data.tobytes()
     for code, depth in enumerate(depths.values()):
         text = text.replace(bytes([code]), b"]" * depth + b"," + b"[" * depth)
-    return text
+    return b"".join([b"[" * (len(shape) - 1), text, b"]" * (len(shape) - 1)])
 
 
 def _empty(shape: Shape, allow: Allow) -> orjson.Fragment:
     """An empty tensor's nested form can still be huge."""
-    size = least_json_bytes(shape)
+    size = _least_bytes(shape)
     allow(size, _COPIES * size)
     text = b"[]"
     for length in reversed(shape[: shape.index(0)]):

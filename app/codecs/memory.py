@@ -11,3 +11,15 @@ STRING_BYTES = 96
 
 def unlimited(size: int) -> None:
     """The `Reserve` of a caller that keeps no account of memory."""
+
+
+class Scratch:
+    """Memory that is used for one piece after another, so that only the largest counts."""
+
+    def __init__(self, reserve: Reserve) -> None:
+        self._reserve, self._reserved = reserve, 0
+
+    def need(self, size: int) -> None:
+        if size > self._reserved:
+            self._reserve(size - self._reserved)
+            self._reserved = size

@@ -20,7 +20,13 @@ Buffer = bytes | memoryview
 
 _MAX_HEADER_BYTES = 10_012
 _MAX_MEMBERS = 1024
-_HEADER_READERS = {1: npy_format.read_array_header_1_0, 2: npy_format.read_array_header_2_0}
+_MAX_DIRECTORY_BYTES = 2**20
+_HEADER_READERS = {
+    (1, 0): npy_format.read_array_header_1_0,
+    (2, 0): npy_format.read_array_header_2_0,
+    # It differs only in allowing UTF-8 in the names of fields.
+    (3, 0): npy_format.read_array_header_2_0,
+}
 
 
 def raw_bytes(array: Array) -> memoryview:
@@ -37,8 +43,7 @@ def from_raw_bytes(data: Buffer, dtype: np.dtype[np.generic]) -> Array:
 def _read_header(header: bytes) -> tuple[Shape, bool, DType]:
     """NumPy parses it as Python source, which takes longer than a small request's work."""
     file = io.BytesIO(header)
-    major, _ = npy_format.read_magic(file)
-    return _HEADER_READERS[min(major, 2)](file)
+    return _HEADER_READERS[npy_format.read_magic(file)](file)
 
 
 def read_npy(content: Buffer, name: str) -> Array:
@@ -72,16 +77,29 @@ def read_npy(content: Buffer, name: str) -> Array:
     return as_array(from_raw_bytes(data, dtype).reshape(shape, order="F" if fortran else "C"), name)
 
 
+class _Archive(io.BytesIO):
+    """`zipfile` makes an object of every entry in the directory before they can be counted."""
+
+    listed = False
+
+    def read(self, size: int | None = -1) -> bytes:
+        if not self.listed and (size or 0) > _MAX_DIRECTORY_BYTES:
+            raise _bad_members()
+        return super().read(size)
+
+
+def _bad_members() -> UnreadableError:
+    return UnreadableError(f"an .npz must hold at most {_MAX_MEMBERS} arrays, with distinct names")
+
+
 def read_npz(content: Buffer, allow: Callable[[int, int], None]) -> dict[str, Array]:
     """`allow` is told the total and the added bytes before anything is expanded, and may raise."""
     try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            members = archive.infolist()
+        with zipfile.ZipFile(file := _Archive(content)) as archive:
+            members, file.listed = archive.infolist(), True
             names = [member.filename.removesuffix(".npy") for member in members]
             if len(set(names)) != len(names) or len(names) > _MAX_MEMBERS:
-                raise UnreadableError(
-                    f"an .npz must hold at most {_MAX_MEMBERS} arrays, with distinct names"
-                )
+                raise _bad_members()
             if any(
                 m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members
             ):
