@@ -39,6 +39,10 @@ class Cuda(Gpu):
     def __init__(self, config: RuntimeConfig) -> None:
         super().__init__("CUDA ran a test graph", config.gpu_index or 0)
         if self.provider not in ort.get_available_providers():
+            try:
+                ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+            except OSError:
+                raise DeviceError("this machine has no NVIDIA driver") from None
             raise DeviceError(
                 "this ONNX Runtime has no CUDA provider; "
                 "replace onnxruntime with onnxruntime-gpu[cuda,cudnn]"

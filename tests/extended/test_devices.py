@@ -1,6 +1,7 @@
 """The GPU code with no GPU: CUDA's provider run dry, and WebGPU on a software adapter."""
 
 import os
+import re
 import subprocess
 import sys
 from collections import defaultdict
@@ -104,6 +105,25 @@ def test_a_gpu_that_cannot_run_the_providers_kernels_is_not_used(dry_cuda):
     assert "cannot use CUDA" in refusal("cuda")
     with running_server(device="auto") as server:
         assert server.get("/v1/models").json()["device"] == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("kept", "cause"),
+    [
+        ("PYTHONPATH", "needs an NVIDIA GPU and driver"),
+        ("LD_LIBRARY_PATH", "replace onnxruntime with onnxruntime-gpu"),
+        (None, "no NVIDIA driver"),
+    ],
+    ids=["the GPU wheel alone", "the driver alone", "neither"],
+)
+def test_cuda_refuses_and_auto_explains(monkeypatch, device, kept, cause):
+    if device != "cpu":
+        pytest.skip("this is for machines without a GPU")
+    if kept:
+        monkeypatch.setenv(kept, cuda_stand_in.environment()[kept])
+    assert re.search(f"cannot use CUDA.*{cause}", " ".join(refusal("cuda").split()))
+    with running_server(device="auto") as server:
+        assert cause in server.get("/v1/models").json()["device_reason"]
 
 
 def test_workers_spread_over_gpus_and_the_supervisor_uses_none(dry_cuda, tmp_path):
