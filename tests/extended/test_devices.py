@@ -87,7 +87,8 @@ def test_a_server_on_cuda(dry_cuda, tmp_path):
         assert infer("waveflow", mel=random_mel(20)).status_code == 200
 
         # One is known beforehand to be too large for the device, and the other only as it runs.
-        assert infer("waveflow", mel=random_mel(3000)).status_code == 413
+        refused = infer("waveflow", mel=random_mel(3000))
+        assert (refused.status_code, "GPU_MEMORY_BYTES" in refused.text) == (413, True)
         one = np.ones(1, "f")
         assert infer("growing", x=one, n=np.array([2**28])).status_code in (413, 503)
         assert infer("growing", x=one, n=np.array([5])).status_code == 200
