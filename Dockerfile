@@ -31,12 +31,14 @@ RUN useradd --uid 10001 --no-create-home tensorserve && install -d -o tensorserv
 ENV PATH=/opt/tensorserve/bin:$PATH \
     PYTHONDONTWRITEBYTECODE=1 \
     TENSORSERVE_HOST=0.0.0.0 \
-    TENSORSERVE_MODEL_REPOSITORY=/models \
-    TMPDIR=/dev/shm
+    TENSORSERVE_GRPC_PORT=8001 \
+    TENSORSERVE_MODEL_REPOSITORY=/models
 COPY docker/healthcheck.py /opt/healthcheck.py
 USER 10001
-VOLUME /models
-EXPOSE 8000
+# /tmp holds downloads and the workers' copies of models. A volume is on disk, and stays writable
+# under a read-only root.
+VOLUME ["/models", "/tmp"]
+EXPOSE 8000 8001
 HEALTHCHECK --interval=15s --timeout=5s --start-period=60s CMD ["python", "/opt/healthcheck.py"]
 ENTRYPOINT ["tensorserve"]
 

@@ -1,9 +1,13 @@
-"""A local Ray cluster that serves tensorserve: python -m tests.ray_cluster PORT REPLICAS"""
+"""A local Ray cluster that serves tensorserve: python -m tests.ray_cluster PORT REPLICAS
+
+SIGHUP scales it down to one replica.
+"""
 
 import os
 import signal
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 if __name__ == "__main__":
@@ -32,4 +36,8 @@ if __name__ == "__main__":
     )
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     serve.run(build({"min_replicas": replicas, "max_replicas": replicas}))
+    hung_up = threading.Event()
+    signal.signal(signal.SIGHUP, lambda *_: hung_up.set())
+    hung_up.wait()
+    serve.run(build({"min_replicas": 1, "max_replicas": 1}))
     signal.pause()

@@ -21,6 +21,8 @@ from tensorserve.loadtest.users import CheckingUser, Request, Tensors, is_close
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 _MADE_UP_REQUESTS = 4
 """Several, so that another caller's answer is likely to be a wrong one."""
+_MADE_UP_LENGTH = 64
+"""Of a variable axis but the first. Convolutions and poolings need more than a few."""
 _LONE_ANSWERS = 3
 _TOLERANCE = 1e-3
 """Of an output's largest value. Merged requests may be rounded otherwise than lone ones."""
@@ -96,7 +98,11 @@ def _is_float(dtype: DType) -> bool:
 
 def _made_up(spec: Mapping[str, Any], generator: np.random.Generator) -> Array:
     """An integer may be an index, a mask or a size, and 1 suits them all."""
-    dtype, shape = DTYPES[spec["datatype"]], [1 if size < 0 else size for size in spec["shape"]]
+    dtype = DTYPES[spec["datatype"]]
+    shape = [
+        size if size >= 0 else _MADE_UP_LENGTH if axis else 1
+        for axis, size in enumerate(spec["shape"])
+    ]
     if _is_float(dtype):
         return generator.random(shape).astype(dtype)
     return np.full(shape, "1" if dtype.hasobject else 1, dtype)

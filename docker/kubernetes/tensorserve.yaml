@@ -22,12 +22,15 @@ spec:
       containers:
         - name: tensorserve
           image: tensorserve:0.1.0
-          ports: [{ name: http, containerPort: 8000 }]
+          ports:
+            - { name: http, containerPort: 8000 }
+            - { name: grpc, containerPort: 8001 }
           env:
             # Requests still arrive until every proxy has heard that the pod is going.
             - { name: TENSORSERVE_DRAIN_DELAY, value: "5" }
             - { name: TENSORSERVE_DRAIN_TIMEOUT, value: "45" }
             - { name: TENSORSERVE_LOG_JSON, value: "true" }
+            # Unset if there is no such secret. An empty one is refused.
             - name: TENSORSERVE_API_KEY
               valueFrom:
                 secretKeyRef: { name: tensorserve, key: api-key, optional: true }
@@ -35,6 +38,7 @@ spec:
           resources:
             requests: { cpu: "2", memory: 4Gi }
             limits: { cpu: "2", memory: 4Gi }
+          # With TLS, give each probe `scheme: HTTPS`.
           startupProbe:
             httpGet: { path: /v2/health/live, port: http }
             periodSeconds: 2
@@ -50,10 +54,14 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: { drop: [ALL] }
-          volumeMounts: [{ name: models, mountPath: /models, readOnly: true }]
+          volumeMounts:
+            - { name: models, mountPath: /models, readOnly: true }
+            - { name: tmp, mountPath: /tmp }
       volumes:
         # Replace with the volume that holds your model repository.
         - { name: models, emptyDir: {} }
+        # With several workers, this holds a copy of each loaded model.
+        - { name: tmp, emptyDir: {} }
 ---
 apiVersion: v1
 kind: Service
@@ -61,7 +69,9 @@ metadata:
   name: tensorserve
 spec:
   selector: { app: tensorserve }
-  ports: [{ name: http, port: 8000, targetPort: http }]
+  ports:
+    - { name: http, port: 8000, targetPort: http }
+    - { name: grpc, port: 8001, targetPort: grpc, appProtocol: kubernetes.io/h2c }
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
