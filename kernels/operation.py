@@ -46,9 +46,10 @@ class Cost(NamedTuple):
     device_bytes: int = 0
     """What it holds at once on a device that has memory of its own. It is never a guess."""
     guessed: bool = False
-    """Whether the work is unknown until it has run. A guess may steer, but never refuse."""
+    """Whether the work and the host's memory are unknown until it has run. Neither refuses."""
 
 
+UNKNOWN_COST = Cost(0, 0, guessed=True)
 WORK_PER_ELEMENT = 100
 """Operations that a core could do in the time it takes to move one element through a kernel."""
 BRIEF_WORK = 1e8
@@ -70,6 +71,8 @@ class Batchable(NamedTuple):
     rows: int
     max_rows: int
     run_together: Callable[[list[Tensors]], list[Results]]
+    length: int = 0
+    """Of its sequences, where those of different lengths are joined by padding."""
 
 
 class Listener(Protocol):

@@ -20,7 +20,10 @@ from tensorserve.dataplane.ticket import Ticket
 from tensorserve.errors import BusyError, DeadlineError
 from tensorserve.kernels.cancellation import Cancellation
 from tensorserve.kernels.errors import CancelledError
-from tensorserve.kernels.operation import Job, Results
+from tensorserve.kernels.operation import Batchable, Job, Results
+
+_POSITIONS_PER_RUN = 6
+"""A run of a transformer costs about as much as this many more positions in one."""
 
 Report = Callable[[int, float], object]
 """Told the rows and the seconds of each run."""
@@ -131,26 +134,17 @@ class ModelQueue:
         first, *others = self._waiting
         if not (share := first.job.batchable):
             return [first]
-        batch, rows, preferred, is_full = [first], first.rows, [], False
-        for member in [None, *others]:
-            if member:
-                if not member.job.batchable or member.job.batchable.key != share.key:
-                    continue
-                if rows + member.rows > share.max_rows:
-                    is_full = True
-                    continue
-                batch.append(member)
-                rows += member.rows
-            if rows == share.max_rows or rows in self._policy.preferred_batch_size:
-                preferred = batch.copy()
+        batch, is_full = _fitting(first, share, others)
         due = min(each.arrived for each in batch) + self._policy.max_queue_delay_microseconds / 1e6
         if is_full or (delay := due - time.monotonic()) <= 0:
             return batch
-        if not preferred:
-            if self._alarm:
-                self._alarm.cancel()
-            self._alarm = asyncio.get_running_loop().call_later(delay, self._dispatch)
-        return preferred
+        for count in range(len(batch), 0, -1):
+            if sum(each.rows for each in batch[:count]) in self._policy.preferred_batch_size:
+                return batch[:count]
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm = asyncio.get_running_loop().call_later(delay, self._dispatch)
+        return []
 
     def _finish(self, batch: list[_Member], ended: "asyncio.Future[list[Run | Exception]]") -> None:
         self._running -= 1
@@ -168,6 +162,26 @@ class ModelQueue:
                 member.result.set_result(outcome)
         if runs := [each for each in outcomes if isinstance(each, Run)]:
             self._report(sum(member.rows for member in batch), runs[0].compute_seconds)
+
+
+def _fitting(first: _Member, share: Batchable, others: list[_Member]) -> tuple[list[_Member], bool]:
+    """A batch, with the nearest in length first, and whether it is full."""
+    alike = [
+        (own.length, each)
+        for each in others
+        if (own := each.job.batchable) and own.key == share.key
+    ]
+    batch, rows, longest, is_full = [first], first.rows, share.length, False
+    for length, member in sorted(alike, key=lambda pair: abs(pair[0] - share.length)):
+        padding = (
+            rows * (length - longest) if length > longest else member.rows * (longest - length)
+        )
+        if rows + member.rows > share.max_rows:
+            is_full = True
+        elif padding <= _POSITIONS_PER_RUN:
+            batch.append(member)
+            rows, longest = rows + member.rows, max(longest, length)
+    return batch, is_full or rows == share.max_rows
 
 
 def _run_batch(batch: list[_Member], cancellation: Cancellation) -> list[Run | Exception]:

@@ -21,6 +21,7 @@ SERVER = schema.ServerMetadata(
     extensions=[
         "binary_tensor_data",
         "classification",
+        "generate",
         "model_configuration",
         "model_repository",
         "parameters",

@@ -1,19 +1,19 @@
 """Any ONNX model, as an operation."""
 
 import logging
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from tensorserve.kernels.errors import InvalidValueError, ModelError, ModelFaultError
-from tensorserve.kernels.operation import Batchable, Job, Operation, Results, Tensors
+from tensorserve.kernels.operation import UNKNOWN_COST, Batchable, Job, Operation, Results, Tensors
 from tensorserve.kernels.parameters import Parameters
 from tensorserve.kernels.runtime import Runtime
-from tensorserve.models.onnx.guess import CostGuess
+from tensorserve.models.onnx.rows import padding
 from tensorserve.models.onnx.rows.probe import probe
 from tensorserve.models.onnx.rows.screen import screen
 from tensorserve.models.onnx.rows.values import UnprovenError
@@ -34,7 +34,6 @@ class OnnxModel:
         self._session = session
         self._signature = signature = Signature(source.name, source.config, session)
         self._outputs = list(signature.outputs)
-        self._guess = CostGuess()
         session.batched = signature.max_batch_size > 0
         self.classes = {
             name: session.classes[name] for name in self._outputs if name in session.classes
@@ -60,6 +59,17 @@ class OnnxModel:
             self.merges = not doubt
             if doubt:
                 logger.warning("%s runs each request alone, because %s", where, doubt)
+        self._padding = self._try_padding(where) if self.merges else None
+
+    def _try_padding(self, where: str) -> padding.Padding | None:
+        specs = {name: self._signature.inputs[name].spec for name in self._signature.required}
+        if not padding.takes_sequences(specs):
+            return None
+        try:
+            return padding.try_padding(self._run, self._run_together, specs)
+        except UnprovenError as error:
+            logger.info("%s merges only sequences of one length, because %s", where, error)
+            return None
 
     def _screen(self) -> str:
         """Why rows may depend on each other, if they may."""
@@ -113,13 +123,13 @@ class OnnxModel:
         if plain and all(array.size for array in tensors.values()):
             key = self, *(tensors[name].shape[1:] for name in signature.required)
             batchable = Batchable(key, tensors, rows, signature.max_batch_size, self._run_together)
-        cost = self._guess.cost(_bytes(tensors))
-        return Job(cost, lambda: self._run(tensors), batchable=batchable)
+            if self._padding and (length := padding.paddable_length(tensors)):
+                together = partial(self._padding.run_together, self._run_together)
+                batchable = batchable._replace(key=self, run_together=together, length=length)
+        return Job(UNKNOWN_COST, lambda: self._run(tensors), batchable=batchable)
 
     def _run(self, tensors: Tensors) -> Results:
-        start = time.perf_counter()
         outputs = self._session.run(self._signature.feeds(tensors), self._outputs)
-        self._guess.record(_bytes(tensors), time.perf_counter() - start, _bytes(outputs))
         return self._signature.results(outputs, tensors)
 
     def _run_together(self, requests: list[Tensors]) -> list[Results]:
@@ -133,7 +143,3 @@ class OnnxModel:
             {name: array[start:end].copy() for name, array in results.items()}
             for start, end in pairwise(ends)
         ]
-
-
-def _bytes(tensors: Tensors) -> int:
-    return sum([array.nbytes for array in tensors.values()])

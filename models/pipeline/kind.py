@@ -8,8 +8,8 @@ import numpy as np
 from tensorserve.kernels.arrays import Array, as_array, contiguous
 from tensorserve.kernels.errors import ModelError, excerpt
 from tensorserve.kernels.operation import (
+    UNKNOWN_COST,
     CallModel,
-    Cost,
     Finished,
     Job,
     Operation,
@@ -69,7 +69,7 @@ def _assemble(source: Source, definition: Definition, ensemble: EnsembleSignatur
             results, scalars = await pipeline.run(given, values, call)
             return Finished(ensemble.outward(results) if ensemble else results, scalars)
 
-        return Job(Cost(0, 0, guessed=True), _needs_a_server, compose=compose)
+        return Job(UNKNOWN_COST, _needs_a_server, compose=compose)
 
     outer: Callable[[TensorSpec], TensorSpec] = (
         ensemble.outer_spec if ensemble else lambda spec: spec

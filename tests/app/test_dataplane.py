@@ -246,8 +246,8 @@ class Queue:
             raise KeyError
         return requests
 
-    def ask(self, name, key=0, rows=1, priority=0, ticket=None):
-        share = Batchable(key, {"name": name}, rows, 4, self.together)
+    def ask(self, name, key=0, rows=1, priority=0, ticket=None, length=0):
+        share = Batchable(key, {"name": name}, rows, 4, self.together, length)
         job = Job(GUESS, lambda: self.together([share.tensors])[0], batchable=share)
         return asyncio.create_task(self.queue.run(job, ticket or Ticket("m"), rows, priority))
 
@@ -265,6 +265,13 @@ async def test_requests_that_meet_share_a_run_and_only_a_faulty_one_fails():
     tasks += [queue.ask("bad"), queue.ask("c")]
     assert await queue.finish(tasks) == ["a", "b", "other", "big", KeyError, "c"]
     assert queue.runs == [["a"], ["b", "bad", "c"], ["b"], ["bad"], ["c"], ["other"], ["big"]]
+
+
+@synchronous
+async def test_the_oldest_request_takes_those_that_need_little_padding():
+    queue = Queue()
+    await queue.finish([queue.ask(n, length=n) for n in (5, 60, 9, 30, 62, 8, 57, 33)])
+    assert queue.runs == [[5], [60, 62, 57], [9, 8], [30, 33]]
 
 
 @synchronous

@@ -15,7 +15,7 @@ import pytest
 
 import tensorserve
 from tensorserve.server.uvicorn_internals import MAX_HEAD_BYTES
-from tests.makers import binary_request, npy, random_mel
+from tests.makers import binary_request, npy, random_mel, write_onnx
 from tests.processes import TENSORSERVE, free_port, running_server, wait_until
 
 NPY = {"Content-Type": "application/x-npy", "Accept": "application/x-npy"}
@@ -162,6 +162,13 @@ def clique(size, labels):
 def test_a_refusal_names_its_setting(tight, path, make, setting):
     response = tight.post(path, **make())
     assert (response.status_code, setting in response.text) == (413, True), response.text
+
+
+def test_one_huge_result_does_not_get_later_requests_refused(tmp_path):
+    write_onnx(tmp_path / "grow", "g (int64[1] n) => (float[M] y) { y = ConstantOfShape(n) }")
+    with running_server(model_repository=tmp_path, max_json_bytes="1MB") as server:
+        for size, status in ((10**6, 413), (3, 200)) * 2:
+            assert server.post("/v1/models/grow/infer", json={"n": [size]}).status_code == status
 
 
 def test_estimated_work_is_limited_for_each_chunk_of_a_stream():

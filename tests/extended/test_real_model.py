@@ -80,6 +80,13 @@ def test_float_minilm_merges_and_blames_bad_tokens_on_the_caller(tmp_path):
             model.call(bad, {})
 
 
+def test_minilm_pads_and_gives_each_caller_its_own_shape(tmp_path):
+    write_minilm(tmp_path, "max_batch_size: 32")
+    assert_merges(
+        operation(tmp_path), [minilm_inputs(*each) for each in ((1, 9), (2, 63), (1, 128))]
+    )
+
+
 def test_dynamically_quantized_minilm_runs_alone(tmp_path, caplog):
     write_minilm(tmp_path, "max_batch_size: 32", "model_quantized.onnx")
     assert operation(tmp_path).plan(minilm_inputs(1, 12), {}, get_runtime()).batchable is None

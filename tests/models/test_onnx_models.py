@@ -69,27 +69,6 @@ def test_an_output_that_cannot_be_carried_blocks_only_a_model_with_no_other(tmp_
         load_onnx(tmp_path, text.format(""))
 
 
-def test_one_huge_result_does_not_spoil_the_guess(tmp_path):
-    text = "g (float[1] x, int64[1] size) => (float[M] y) { y = Expand(x, size) }"
-    operation = load_onnx(tmp_path, text).default_operation
-
-    def run(size):
-        job = operation.plan({"x": floats(1), "size": np.array([size])}, {}, get_runtime())
-        job.run()
-        return job.cost
-
-    costs = [run(size) for size in (10, 5_000_000, 10, 10)]
-    assert all(cost.guessed for cost in costs)
-    assert [cost.result_bytes for cost in costs[1:]] == [40, 40, 40]
-
-
-def test_the_guess_grows_with_the_input(tmp_path):
-    model = load_onnx(tmp_path, "g (float[N] x) => (float[M] y) { y = Concat<axis = 0>(x, x) }")
-    infer(model, x=floats(100))
-    job = model.default_operation.plan({"x": floats(5000)}, {}, get_runtime())
-    assert job.cost.result_bytes == job.run()["y"].nbytes
-
-
 WEIGHTS = {
     "table": floats(4),
     "far": np.array([99]),

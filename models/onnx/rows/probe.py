@@ -9,7 +9,7 @@ from tensorserve.kernels.errors import InvalidValueError, ModelFaultError, excer
 from tensorserve.kernels.operation import Results, Tensors
 from tensorserve.models.onnx.rows.values import UnprovenError, require
 
-_FAILURES = InvalidValueError, ModelFaultError, MemoryError
+FAILURES = InvalidValueError, ModelFaultError, MemoryError
 _ROUNDING = {2: 3e-2, 4: 1e-3, 8: 1e-3}
 """By a float's bytes, as a share of a result's largest value. A double may have been a float."""
 
@@ -32,16 +32,16 @@ def probe(
             ]
             try:
                 alone = [run(each) for each in requests]
-            except _FAILURES:
+            except FAILURES:
                 continue
             try:
                 together = run_together(requests)
-            except _FAILURES as error:
+            except FAILURES as error:
                 raise UnprovenError(f"a trial batch failed: {error}") from None
             for lone, merged in zip(alone, together, strict=True):
                 for name, array in lone.items():
                     failure = f"the output {excerpt(name)} changed when a trial shared its run"
-                    require(_agree(array, merged[name]), failure)
+                    require(agree(array, merged[name]), failure)
             return
     raise UnprovenError("it ran on no made-up input; give it a model_warmup that it accepts")
 
@@ -58,9 +58,9 @@ def _varied(row: Array, rows: int, spread: float, freely: bool, rng: np.random.G
     return np.asarray(array + spread * noise if freely else array * (1 + noise / 100), array.dtype)
 
 
-def _agree(lone: Array, merged: Array) -> bool:
+def agree(lone: Array, merged: Array, strictness: float = 1) -> bool:
     if lone.shape != merged.shape or lone.dtype.kind in "biuO":
         return np.array_equal(lone, merged)
     share, lone, merged = _ROUNDING[lone.itemsize], lone.astype(float), merged.astype(float)
     largest = np.abs(lone).max(initial=0, where=np.isfinite(lone))
-    return np.allclose(lone, merged, rtol=0, atol=share * largest, equal_nan=True)
+    return np.allclose(lone, merged, rtol=0, atol=strictness * share * largest, equal_nan=True)
