@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorserve.kernels.arrays import Array, Shape
+from tensorserve.kernels.pooling.geometry import Sliding
 from tensorserve.kernels.pooling.reductions import Reduction
 from tensorserve.kernels.pooling.reductions.native import native_axes, window_attributes
 from tensorserve.kernels.pooling.reductions.products import Product
@@ -31,26 +32,37 @@ class _Divisor(NamedTuple):
     """By axis, a further factor for each window."""
 
 
+class _AveragePool(NamedTuple):
+    """What ONNX Runtime's own operator takes after the reductions. It may be no axes."""
+
+    axes: list[Sliding]
+    counts_pads: bool
+    """It counts either all of the overhang or none of it."""
+
+    @property
+    def input_shape(self) -> Shape:
+        return 1, -1, *[axis.length for axis in self.axes]
+
+    def emit(self, graph: Graph, x: Value, volume: Volume) -> tuple[Value, Shape]:
+        windows, sizes, rank = window_attributes(self.axes), volume.output_shape, len(self.axes)
+        x = graph.op("AveragePool", x, **windows, count_include_pad=int(self.counts_pads))
+        return x, (1, math.prod(sizes[:-rank]), *sizes[-rank:])
+
+
+def _average_pool(volume: Volume, rank: int) -> _AveragePool:
+    axes = native_axes(volume.axes[-rank:]) if rank else []
+    return _AveragePool(axes, any(a.counted_start < 0 or a.counted_stop > a.length for a in axes))
+
+
 def lower(volume: Volume, strategy: Strategy) -> Lowered:
-    graph, how, rank = Graph(), volume.arithmetic, strategy.averaged_axes
+    graph, how, native = Graph(), volume.arithmetic, _average_pool(volume, strategy.averaged_axes)
     x = graph.cast(graph.input(how.given), how.working)
-    averaged = native_axes(volume.axes[-rank:]) if rank else []
-    # AveragePool counts either all of the overhang or none of it.
-    counts_pads = any(
-        axis.counted_start < 0 or axis.counted_stop > axis.length for axis in averaged
-    )
-    divisor = _divisor(volume, rank, counts_pads)
-    x, shape, divisor = _reduce(graph, x, strategy.reductions, divisor)
+    x, shape, divisor = _reduce(graph, x, strategy.reductions, _divisor(volume, native))
     input_shape: Shape = (-1,)
-    if rank:
-        planes = (1, -1, *[axis.length for axis in averaged])
-        if strategy.reductions:
-            x = graph.reshape(x, *planes)
-        else:
-            input_shape = planes
-        windows, sizes = window_attributes(averaged), volume.output_shape
-        x = graph.op("AveragePool", x, **windows, count_include_pad=int(counts_pads))
-        shape = (1, math.prod(sizes[:-rank]), *sizes[-rank:])
+    if native.axes and strategy.reductions:
+        x, shape = native.emit(graph, graph.reshape(x, *native.input_shape), volume)
+    elif native.axes:
+        (x, shape), input_shape = native.emit(graph, x, volume), native.input_shape
     if divisor.varying or shape is None:
         x, shape = graph.reshape(x, *volume.output_shape), volume.output_shape
     if divisor.varying or divisor.uniform != 1:
@@ -74,14 +86,14 @@ def _reduce(
     return *last.emit(graph, x), divisor
 
 
-def _divisor(volume: Volume, averaged_axes: int, counts_pads: bool) -> _Divisor:
+def _divisor(volume: Volume, native: _AveragePool) -> _Divisor:
     how = volume.arithmetic
     if how.mode != "mean" or how.divisor:
         return _Divisor(float(how.divisor or 1), {})
-    summed = len(volume.axes) - averaged_axes
+    summed = len(volume.axes) - len(native.axes)
     factors: list[Array | float] = [axis.divisors() for axis in volume.axes[:summed]]
-    if counts_pads:
-        factors += [axis.divisors() / axis.kernel for axis in volume.axes[summed:]]
+    if native.counts_pads:
+        factors += [axis.divisors() / axis.kernel for axis in native.axes]
     uniform = math.prod([each for each in factors if not isinstance(each, np.ndarray)])
     varying = {index: each for index, each in enumerate(factors) if isinstance(each, np.ndarray)}
     return _Divisor(float(uniform), varying)

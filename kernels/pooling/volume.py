@@ -1,13 +1,16 @@
 """A pooling with everything left out that does not affect how it is computed."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from tensorserve.kernels.arrays import FLOAT32, FLOAT64, DType, Shape
 from tensorserve.kernels.pooling.geometry import Axis, identity
 
 Mode = Literal["mean", "max", "min"]
+_LENGTH: Callable[[Axis], int] = attrgetter("length")
+_WINDOWS: Callable[[Axis], int] = attrgetter("windows")
 
 
 class Arithmetic(NamedTuple):
@@ -51,11 +54,11 @@ class Volume(NamedTuple):
 
     @property
     def inputs(self) -> int:
-        return self.planes * math.prod([axis.length for axis in self.axes])
+        return math.prod(map(_LENGTH, self.axes), start=self.planes)
 
     @property
     def outputs(self) -> int:
-        return self.planes * math.prod([axis.windows for axis in self.axes])
+        return math.prod(map(_WINDOWS, self.axes), start=self.planes)
 
 
 def volume_of(shape: Shape, pooled: Mapping[int, Axis], how: Arithmetic) -> Volume:

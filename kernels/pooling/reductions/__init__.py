@@ -17,7 +17,8 @@ def cpu_reductions(lines: Lines) -> list[Reduction]:
     """Every way that applies."""
     axis, *others = lines.axes
     found: list[Reduction] = [*(products if lines.mode == "mean" else max_pools)(lines)]
-    found += totals(lines)
+    if axis.is_whole:
+        found += totals(lines)
     if others:
         return found
     if lines.mode == "mean" and isinstance(axis, Sliding) and not _is_unwieldy(axis):

@@ -16,7 +16,7 @@ def native_axes(axes: Sequence[Axis]) -> list[Sliding]:
     taken = [
         axis
         for axis in axes
-        if isinstance(axis, Sliding) and max(axis.before, axis.after) < axis.kernel
+        if isinstance(axis, Sliding) and axis.before < axis.kernel and axis.after < axis.kernel
     ]
     return taken if len(taken) == len(axes) <= 3 else []
 

@@ -1,6 +1,5 @@
 """Summing by a product with a matrix that has ones where a window holds an element."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -63,10 +62,11 @@ def _leads(axis: Axis, joint: bool) -> Iterator[Axis]:
 
 def products(lines: Lines) -> Iterator[Product]:
     outer, (first, *others), inner, dtype, _ = lines
-    if math.prod([axis.kernel for axis in lines.axes]) > MAX_TERMS:
+    taps, length, windows = first.kernel, 1, 1
+    for axis in others:
+        taps, length, windows = taps * axis.kernel, length * axis.length, windows * axis.windows
+    if taps > MAX_TERMS:
         return
-    length = math.prod([axis.length for axis in others])
-    windows = math.prod([axis.windows for axis in others])
     for lead in _leads(first, joint=bool(others)):
         terms, sums = lead.length * length, lead.windows * windows
         if terms * sums > tuned.MAX_WEIGHTS:
