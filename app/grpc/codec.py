@@ -1,6 +1,7 @@
 """gRPC's inference messages."""
 
 from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,8 +19,9 @@ from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.errors import InvalidValueError
 from tensorserve.kernels.operation import Job, Results
 from tensorserve.models.repository.served import ServedModel
-from tensorserve.protocol.codec import WORK_PER_TEXT_BYTE, Request, work_per_input_byte
+from tensorserve.protocol.codec import WORK_PER_TEXT_BYTE, work_per_input_byte
 from tensorserve.protocol.envelope import REMEMBERED_BYTES, Envelope, read_envelope
+from tensorserve.protocol.generation import open_request
 
 _COPIES = 3
 """Of a request: its bytes, the parsed message, and the tensors taken out of that."""
@@ -33,6 +35,8 @@ class Answer(NamedTuple):
 
     parts: list[Buffer]
     stream: "AsyncGenerator[list[Buffer]] | None" = None
+    interleaves: bool = False
+    """Whether the stream may be sent among those of other requests, from which its id tells it."""
 
 
 def parse_request(content: bytes, inference: Inference) -> ModelInferRequest:
@@ -105,7 +109,7 @@ class GrpcCodec(Codec[Answer]):
         message.ClearField("id")
         key = message.SerializeToString(deterministic=True)
         self.envelope = _remembered(key) if len(key) <= REMEMBERED_BYTES else _envelope(message)
-        self._request = Request(self.envelope, self._model, reserve)
+        self._request = open_request(self.envelope, self._model, reserve)
         tensors: dict[str, Array] = {}
         for index, (name, dtype, shape, _) in enumerate(self.envelope.inputs):
             if raw:
@@ -140,4 +144,11 @@ class GrpcCodec(Codec[Answer]):
 class StreamingCodec(GrpcCodec):
     def write_stream(self, job: Job, length: int | None, pieces: AsyncGenerator[Results]) -> Answer:
         empty = self.write(job._replace(scalars={}), {}).parts
-        return Answer(empty, (self.write(job, piece).parts async for piece in pieces))
+
+        async def messages() -> AsyncGenerator[list[Buffer]]:
+            async with aclosing(pieces):
+                async for piece in pieces:
+                    yield self.write(job, piece).parts
+
+        # Requests that share a model's steps would share none if they took turns.
+        return Answer(empty, messages(), bool(job.enqueue and self._id))

@@ -34,25 +34,32 @@ async def infer(rpc: Rpc, requests: object) -> bytes:
 
 
 async def stream_infer(rpc: Rpc, requests: object) -> None:
-    """Requests run side by side, so that they can share a batch, and are answered in order."""
+    """Requests run side by side, so that they can share a batch, and are answered in order.
+
+    Only streams of tokens do not wait for their turn, if they have ids.
+    """
+    sending = asyncio.Lock()
     places = asyncio.Semaphore(max(1, rpc.plane.settings.max_requests // 2))
     previous: asyncio.Task[None] | None = None
     async with asyncio.TaskGroup() as answers:
         while await places.acquire() and (content := await rpc.context.read()) is not EOF:
             own = Rpc(rpc.plane, rpc.method, rpc.context)
-            previous = answers.create_task(_answer_in_turn(own, content, previous))
+            previous = answers.create_task(_answer_in_turn(own, content, previous, sending))
             previous.add_done_callback(lambda _: places.release())
 
 
-async def _answer_in_turn(rpc: Rpc, content: bytes, previous: "asyncio.Task[None] | None") -> None:
+async def _answer_in_turn(
+    rpc: Rpc, content: bytes, previous: "asyncio.Task[None] | None", sending: asyncio.Lock
+) -> None:
     """A failure is a message too, and leaves the stream open."""
-    request_id, writing = "", False
+    request_id, writing, interleaves = "", False, False
 
     async def write(parts: Sequence[Buffer]) -> None:
         nonlocal writing
         size, writing = sum(map(len, parts)), True
         message = b"".join([field_head(_RESPONSE, size), *parts])
-        await inference.send(rpc.context.write(message), size)
+        async with sending:
+            await inference.send(rpc.context.write(message), size)
         writing = False
 
     try:
@@ -61,8 +68,8 @@ async def _answer_in_turn(rpc: Rpc, content: bytes, previous: "asyncio.Task[None
             request_id = message.id
             model = await inference.find_model(message.model_name, message.model_version or None)
             codec = StreamingCodec(inference, model, message, len(content))
-            parts, stream = await inference.answer(codec)
-            await _turn(previous)
+            parts, stream, interleaves = await inference.answer(codec)
+            await _turn(None if interleaves else previous)
             if stream:
                 async with aclosing(stream):
                     async for piece in stream:
@@ -75,12 +82,15 @@ async def _answer_in_turn(rpc: Rpc, content: bytes, previous: "asyncio.Task[None
         if writing:
             # After half a message nothing more can be sent.
             raise
-        await _turn(previous)
+        await _turn(None if interleaves else previous)
         failed = ModelStreamInferResponse(
             error_message=failure.message, infer_response=ModelInferResponse(id=request_id)
         )
         failed.infer_response.MergeFromString(final_mark(True))
-        await rpc.context.write(failed.SerializeToString())
+        async with sending:
+            await rpc.context.write(failed.SerializeToString())
+    # The next request waits only for this one.
+    await _turn(previous)
 
 
 async def _turn(previous: "asyncio.Task[None] | None") -> None:

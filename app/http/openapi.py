@@ -12,8 +12,10 @@ from tensorserve.codecs.dtypes import DTYPES_BY_NAME
 from tensorserve.http import v1, v2
 from tensorserve.http.exchange import JSON
 from tensorserve.http.json_route import ERRORS
+from tensorserve.http.reply import EVENTS
 from tensorserve.http.v1_codec import NPY, NPZ, WAV
 from tensorserve.kernels.operation import Declaration, TensorSpec
+from tensorserve.models.generation.declaration import EXAMPLE_TEXT_MODEL, GENERATE
 from tensorserve.models.repository.catalog import BUILT_IN
 from tensorserve.models.repository.kinds import documented_tasks
 from tensorserve.protocol import management, schema
@@ -23,6 +25,12 @@ Schema = dict[str, Any]
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _SHAPE = {"type": "array", "items": {"type": "integer", "minimum": 0}}
 _SCALARS = [{"type": "number"}, {"type": "boolean"}, {"type": "string"}]
+_STRING: Schema = {"type": "string"}
+_FINISH_REASON: Schema = {"enum": ["stop", "length"]}
+_EVENTS = {
+    "schema": _STRING
+    | {"description": "Each event is a reply for one piece. The last has the finish_reason."}
+}
 
 
 def _reference(name: str) -> Schema:
@@ -112,12 +120,36 @@ def _describe(operation: Declaration[Any]) -> Schema:
             "name": name,
             "in": "query",
             "explode": False,
-            "description": "With a binary body.",
+            "description": "For a binary body. It replaces the same name in a JSON body.",
             "schema": {key: value for key, value in schema.items() if key != "default"},
         }
         for name, schema in parameters["properties"].items()
     ]
     return _post("v1", operation.summary, given, made, query)
+
+
+def _describe_generation(task: Declaration[Any]) -> Schema:
+    entry = _describe(task)
+    given = entry["requestBody"]["content"][JSON]["schema"]["properties"]
+    given["prompt"] = {"type": "string", "description": given["prompt"]["description"]}
+    made = entry["responses"]["200"]["content"]
+    made[JSON]["schema"]["properties"] |= {"text": _STRING, "finish_reason": _FINISH_REASON}
+    made[EVENTS] = _EVENTS
+    return entry
+
+
+def _describe_generate_extension(streams: bool) -> Schema:
+    parameters = GENERATE.parameters.model_json_schema()["properties"]
+    del parameters["stream"]
+    request = {"id": _STRING, "text_input": _STRING, "parameters": _object(parameters, ())}
+    example = {"text_input": GENERATE.example["prompt"], "parameters": {"max_new_tokens": 20}}
+    given = {JSON: {"schema": _object(request, ["text_input"]), "example": example}}
+    if streams:
+        return _post("v2", "Generate text, a token at a time", given, {EVENTS: _EVENTS})
+    always = dict.fromkeys(("model_name", "model_version", "text_output"), _STRING)
+    always |= {"ids": _SHAPE, "finish_reason": _FINISH_REASON}
+    response = _object(always | {"id": _STRING, "seed": {"type": "integer"}}, always)
+    return _post("v2", GENERATE.summary, given, {JSON: {"schema": response}})
 
 
 def _describe_any_model() -> Schema:
@@ -143,10 +175,13 @@ def _tensor_routes() -> Iterator[tuple[str, str, Schema]]:
         yield f"/v1/{name}", name, _describe(model.default_operation)
     for path in v1.MODEL_PATHS:
         for name, task in documented_tasks():
-            yield f"{path}/{task.name}", name, _describe(task)
+            describe = _describe_generation if task is GENERATE else _describe
+            yield f"{path}/{task.name}", name, describe(task)
         yield f"{path}/infer", "square", _describe_any_model()
     for path in v2.MODEL_PATHS:
         yield f"{path}/infer", _EXAMPLE_MODEL, _describe_protocol()
+        yield f"{path}/generate", EXAMPLE_TEXT_MODEL, _describe_generate_extension(False)
+        yield f"{path}/generate_stream", EXAMPLE_TEXT_MODEL, _describe_generate_extension(True)
 
 
 def _name_path_parameters(path: str, entry: Schema, model: str) -> None:

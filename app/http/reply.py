@@ -4,13 +4,16 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
+import orjson
 from starlette.types import Scope, Send
 
 from tensorserve.codecs.npy import Buffer
 from tensorserve.dataplane.inference import Inference
+from tensorserve.errors import Failure
 from tensorserve.http.exchange import JSON
 
 SLICE_BYTES = 2**20
+EVENTS = "text/event-stream"
 _SHORT_BYTES = 2**16
 
 
@@ -68,3 +71,31 @@ class StreamedReply(Reply):
             async for piece in rest:
                 await self._send_parts([piece], send, inference)
         await inference.send(send({"type": "http.response.body"}), SLICE_BYTES)
+
+
+class EventReply(Reply):
+    """Server-sent events, each of one JSON document."""
+
+    def __init__(self, documents: AsyncGenerator[bytes]) -> None:
+        # The second keeps nginx from holding events back until its buffer is full.
+        unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+        super().__init__([], f"{EVENTS}; charset=utf-8", unbuffered)
+        self._documents, self.is_short = documents, False
+
+    async def send_in_slices(self, scope: Scope, send: Send, inference: Inference) -> None:
+        async with aclosing(self._documents) as documents:
+            first = await anext(documents)
+            await inference.send(send(self._start()), SLICE_BYTES)
+            await self._send_parts([_event(first)], send, inference)
+            async for document in documents:
+                await self._send_parts([_event(document)], send, inference)
+        await inference.send(send({"type": "http.response.body"}), SLICE_BYTES)
+
+    @staticmethod
+    async def end_with(failure: Failure, send: Send) -> None:
+        document = orjson.dumps({"error": failure.message, "field": failure.field})
+        await send({"type": "http.response.body", "body": _event(document)})
+
+
+def _event(document: bytes) -> bytes:
+    return b"data: %s\n\n" % document

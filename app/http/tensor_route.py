@@ -12,9 +12,10 @@ from tensorserve.codecs import json_writer
 from tensorserve.codecs.json_document import parse_object
 from tensorserve.dataplane.codec import Call, Codec
 from tensorserve.dataplane.inference import Inference
+from tensorserve.errors import DisconnectedError, SlowTransferError
 from tensorserve.http.body import check_json_size, inflate, receive_body
 from tensorserve.http.exchange import SCOPE_KEY, Exchange
-from tensorserve.http.reply import Reply
+from tensorserve.http.reply import EventReply, Reply
 from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.errors import InvalidValueError
 from tensorserve.kernels.operation import Job, Results
@@ -110,22 +111,35 @@ class _Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[SCOPE_KEY]
         path, model = scope["path_params"], self._model
-        with exchange.begin(model.name if model else path["name"]) as inference:
-            inference.model = model
-            if seconds := exchange.header(b"tensorserve-timeout"):
-                if not seconds.replace(".", "", 1).isdecimal():
-                    raise InvalidValueError("Tensorserve-Timeout must be a number of seconds")
-                inference.shorten_deadline(float(seconds))
-            codec = self._make_codec(exchange, inference, scope)
-            body = await receive_body(
-                exchange, inference, receive, codec.all_json, codec.aligned_at
-            )
-            inference.client_left = partial(_client_left, receive)
-            codec.take(model or await inference.find_model(path["name"], path.get("version")), body)
-            reply = await inference.answer(codec)
-            if not reply.is_short:
-                await reply.send_in_slices(scope, send, inference)
-                return
+        reply = None
+        try:
+            with exchange.begin(model.name if model else path["name"]) as inference:
+                inference.model = model
+                if seconds := exchange.header(b"tensorserve-timeout"):
+                    if not seconds.replace(".", "", 1).isdecimal():
+                        raise InvalidValueError("Tensorserve-Timeout must be a number of seconds")
+                    inference.shorten_deadline(float(seconds))
+                codec = self._make_codec(exchange, inference, scope)
+                body = await receive_body(
+                    exchange, inference, receive, codec.all_json, codec.aligned_at
+                )
+                inference.client_left = partial(_client_left, receive)
+                codec.take(
+                    model or await inference.find_model(path["name"], path.get("version")), body
+                )
+                reply = await inference.answer(codec)
+                if not reply.is_short:
+                    await reply.send_in_slices(scope, send, inference)
+                    return
+        except (DisconnectedError, SlowTransferError):
+            raise
+        except Exception:
+            if not (isinstance(reply, EventReply) and exchange.status and inference.failure):
+                raise
+            # The status has been sent, but events can still say what went wrong.
+            exchange.failure = inference.failure
+            await reply.end_with(inference.failure, send)
+            return
         del codec, body
         # By now it holds no place, however long its client takes to read it.
         await reply.send_whole(send)

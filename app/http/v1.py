@@ -7,8 +7,11 @@ from typing import Annotated
 
 from fastapi import Body
 from pydantic import BaseModel, Field
+from starlette.types import Scope
 
-from tensorserve.http.exchange import CurrentExchange
+from tensorserve.dataplane.inference import Inference
+from tensorserve.http.exchange import CurrentExchange, Exchange
+from tensorserve.http.generate_codecs import V1GenerateCodec
 from tensorserve.http.json_route import json_router
 from tensorserve.http.tensor_route import tensor_route
 from tensorserve.http.v1_codec import V1Codec
@@ -17,12 +20,20 @@ from tensorserve.kernels.contraction.explanation import (
     PlanParameters,
     explain,
 )
+from tensorserve.models.generation.declaration import GENERATE
 from tensorserve.models.repository.catalog import BUILT_IN, Entry
+from tensorserve.models.repository.served import ServedModel
+
+
+def _task_codec(exchange: Exchange, inference: Inference, scope: Scope) -> V1Codec:
+    generates = scope["path_params"]["task"] == GENERATE.name
+    return (V1GenerateCodec if generates else V1Codec)(exchange, inference, scope)
+
 
 MODEL_PATHS = "/v1/models/{name}", "/v1/models/{name}/versions/{version}"
 TENSOR_ROUTES = [
     *(tensor_route(f"/v1/{name}", V1Codec, model) for name, model in BUILT_IN.items()),
-    *(tensor_route(f"{path}/{{task}}", V1Codec) for path in MODEL_PATHS),
+    *(tensor_route(f"{path}/{{task}}", _task_codec) for path in MODEL_PATHS),
 ]
 _PLAN_EXAMPLE = {"equation": "ab,bc,cd->ad", "shapes": [[64, 4], [4, 64], [64, 8]]}
 _LISTING_PATIENCE_SECONDS = 20
@@ -35,7 +46,7 @@ class ListedModel(BaseModel):
     versions: list[str]
     platform: str | None
     tasks: list[str]
-    reason: str = Field(description="Why it, or one of its versions, is not served.")
+    reason: str = Field(description="Why it, or one of its versions or tasks, is not served.")
 
 
 class Listing(BaseModel):
@@ -56,6 +67,10 @@ async def plan_einsum(
     return await exchange.inference.compute(parameters.work, planning)
 
 
+def _refusals(model: ServedModel | None) -> list[str]:
+    return [f"it cannot {task}: {why}" for task, why in (model.refusals if model else {}).items()]
+
+
 @router.get("/v1/models", summary="List the models and the device")
 async def list_models(exchange: CurrentExchange) -> Listing:
     store, device = exchange.plane.store, exchange.plane.runtime.device
@@ -69,7 +84,7 @@ async def list_models(exchange: CurrentExchange) -> Listing:
             versions=list(entry.versions),
             platform=latest.platform if (latest := store.peek(name)) else None,
             tasks=list(latest.operations) if latest else [],
-            reason=entry.reason or "; ".join(entry.failed.values()),
+            reason=entry.reason or "; ".join([*entry.failed.values(), *_refusals(latest)]),
         )
         for name, entry in entries.items()
     ]

@@ -162,26 +162,23 @@ class V1Codec(HttpCodec):
         types = self._operation.parameter_types
         for name, text in _query_texts(self._query):
             value = from_text(text, types.get(name, set()))
-            if name in parameters and not np.array_equal(parameters[name], value):
+            if self._given.startswith("audio/") and parameters.get(name, value) != value:
                 raise InvalidValueError(
-                    f"the body and the query disagree on {name[:80]}", name[:80]
+                    f"the audio file and the query disagree on {name[:80]}", name[:80]
                 )
             parameters[name] = value
 
     def _audio_output(self) -> str | None:
         return next((spec.name for spec in self._operation.outputs if spec.audio), None)
 
+    def _json_tensor(self, array: Array) -> dict[str, Any]:
+        data = self._json_data(array)
+        return {"dtype": DTYPE_NAMES[array.dtype], "shape": array.shape, "data": data}
+
     def _encode(self, job: Job, results: Results) -> Reply:
         scalars = {name: job.scalars.get(name) for name in self._operation.reports}
         if self._wanted == JSON:
-            tensors = {
-                name: {
-                    "dtype": DTYPE_NAMES[array.dtype],
-                    "shape": array.shape,
-                    "data": self._json_data(array),
-                }
-                for name, array in results.items()
-            }
+            tensors = {name: self._json_tensor(array) for name, array in results.items()}
             return Reply([self._json_text(tensors | scalars)])
         if self._wanted == WAV:
             audio = results[self._audio_output() or ""]

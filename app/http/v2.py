@@ -1,6 +1,7 @@
 """The routes of the Open Inference Protocol, with Triton's extensions."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends
@@ -11,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from tensorserve.http.exchange import CurrentExchange
+from tensorserve.http.generate_codecs import TritonGenerateCodec
 from tensorserve.http.json_route import json_router
 from tensorserve.http.tensor_route import tensor_route
 from tensorserve.http.v2_codec import V2Codec
@@ -23,6 +25,12 @@ MODEL_PATHS = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
 TENSOR_ROUTES = [tensor_route(f"{path}/infer", V2Codec) for path in MODEL_PATHS]
 
 router = json_router("v2")
+# Their requests are long, so they need not be among the routes that are tried first.
+router.routes += [
+    tensor_route(f"{path}/{name}", partial(TritonGenerateCodec, streams=streams))
+    for path in MODEL_PATHS
+    for name, streams in {"generate": False, "generate_stream": True}.items()
+]
 
 
 class Live(BaseModel):

@@ -21,8 +21,9 @@ from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.errors import InvalidValueError
 from tensorserve.kernels.operation import Job, Results
 from tensorserve.protocol import schema
-from tensorserve.protocol.codec import Request, work_per_input_byte
+from tensorserve.protocol.codec import work_per_input_byte
 from tensorserve.protocol.envelope import REMEMBERED_BYTES, Envelope, read_envelope
+from tensorserve.protocol.generation import open_request
 
 HEADER_LENGTH = "inference-header-content-length"
 
@@ -76,7 +77,7 @@ class V2Codec(HttpCodec):
         raw = self._header_bytes == 0
         document = self._raw_request(len(body)) if raw else self._parse_json(body[:split])
         envelope, self._id, data = _open(document)
-        self._request = request = Request(envelope, self._model, self._inference.reserve)
+        self._request = request = open_request(envelope, self._model, self._inference.reserve)
         self.json_reply = not request.has_binary_outputs
         return request.call(self._read_inputs(envelope, data, body[split:]))
 

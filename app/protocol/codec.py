@@ -10,6 +10,7 @@ from tensorserve.dataplane.codec import Call
 from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.errors import InvalidValueError, excerpt
 from tensorserve.kernels.operation import Job, Operation, Results
+from tensorserve.models.generation.declaration import GENERATE
 from tensorserve.models.repository.served import ServedModel
 from tensorserve.protocol import classification
 from tensorserve.protocol.envelope import Envelope
@@ -22,7 +23,8 @@ WORK_PER_TEXT_BYTE = 1000
 
 def work_per_input_byte(model: ServedModel) -> float:
     """Numbers are read in place, but strings one at a time."""
-    return WORK_PER_TEXT_BYTE if model.default_operation.takes_strings else WORK_PER_BINARY_BYTE
+    strings = model.default_operation.takes_strings or GENERATE.name in model.operations
+    return WORK_PER_TEXT_BYTE if strings else WORK_PER_BINARY_BYTE
 
 
 class Request:
@@ -36,7 +38,7 @@ class Request:
         self._envelope, self._model, self._reserve = envelope, model, reserve
         self._parameters = dict(envelope.parameters)
         self._operation = operation = self._choose_operation()
-        if not operation.parameter_types and len(model.operations) == 1:
+        if not operation.parameter_types and operation is model.default_operation:
             # Clients send parameters of their own to any model, and here none is a misspelling.
             self._parameters.clear()
         elif envelope.tensor_parameters:
@@ -45,7 +47,7 @@ class Request:
                 f"the parameter {excerpt(name)} of a tensor is not supported", name[:80]
             )
         for tensor in envelope.inputs:
-            if tensor.dtype.hasobject and not model.default_operation.takes_strings:
+            if tensor.dtype.hasobject and not operation.takes_strings:
                 shown = tensor.name[:80]
                 raise InvalidValueError(f"{shown} is BYTES, but this model takes no strings", shown)
         self._choose_outputs()
@@ -59,8 +61,11 @@ class Request:
             raise InvalidValueError(f"task must be one of: {', '.join(operations)}", "task")
         return operations[task]
 
+    def _output_names(self) -> tuple[str, ...]:
+        return self._operation.output_names
+
     def _choose_outputs(self) -> None:
-        names, asked = self._operation.output_names, self._envelope.outputs
+        names, asked = self._output_names(), self._envelope.outputs
         self.has_binary_outputs = not asked and self._envelope.default_output.binary
         for name, output in asked.items():
             if name not in names:

@@ -1,12 +1,13 @@
 """Everything that relies on how uvicorn works inside. pyproject.toml caps its version for this.
 
 Left alone, uvicorn would wait forever for a request's headers and for a client to read, keep any
-amount of pipelined requests, miss the departure of a client that pipelines, and drop the body of a
-request that offers an upgrade.
+amount of pipelined requests, miss the departure of a client that pipelines, drop the body of a
+request that offers an upgrade, and send chunks to a client of HTTP/1.0.
 """
 
 import asyncio
 import select
+import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -109,6 +110,24 @@ class _PipelineFlow(FlowControl):
             super().resume_reading()
 
 
+def _without_chunks(cycle: RequestResponseCycle) -> None:
+    """In HTTP/1.0, a body of unknown length ends with the connection."""
+    # A cycle that held itself would keep its request until the next collection.
+    own, open_ended = weakref.proxy(cycle), False
+
+    async def send(message: Any) -> None:
+        nonlocal open_ended
+        if not own.response_started:
+            names = (name.lower() for name, _ in message.get("headers", ()))
+            if open_ended := b"content-length" not in names:
+                own.chunked_encoding = own.keep_alive = False
+        elif open_ended:
+            own.expected_content_length = len(message.get("body", b""))
+        await RequestResponseCycle.send(own, message)
+
+    cycle.send = send  # type: ignore[method-assign]
+
+
 class _Connection(HttpToolsProtocol):
     head_patience: float
     """Seconds in which headers must be complete once begun, and that a refused body may stall."""
@@ -141,6 +160,8 @@ class _Connection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._answering = cycle
+        if cycle.scope["http_version"] == "1.0":
+            _without_chunks(cycle)
         super()._start_asgi_task(cycle, app)
 
     def _should_upgrade(self) -> bool:

@@ -44,6 +44,7 @@ class GenerateParameters(Choices):
     stream: Boolean = Field(False, description="Send each token as it is made.")
 
 
+EXAMPLE_TEXT_MODEL = "distilgpt2"
 GENERATE = Declaration(
     "generate",
     "Generate text",

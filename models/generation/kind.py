@@ -7,7 +7,7 @@ from tensorserve.kernels.errors import CancelledError, TensorserveError
 from tensorserve.kernels.operation import Operation
 from tensorserve.kernels.runtime import Runtime
 from tensorserve.models.generation import export
-from tensorserve.models.generation.declaration import GENERATE
+from tensorserve.models.generation.declaration import EXAMPLE_TEXT_MODEL, GENERATE
 from tensorserve.models.generation.network import Network
 from tensorserve.models.generation.settings import GENERATION_CONFIG
 from tensorserve.models.generation.task import GenerateTask
@@ -52,5 +52,5 @@ TEXT_GENERATION = Kind(
     "text_generation",
     _load_several_files,
     recognises=lambda source: export.is_in_several_files(source.version),
-    tasks=lambda: [("distilgpt2", GENERATE)],
+    tasks=lambda: [(EXAMPLE_TEXT_MODEL, GENERATE)],
 )

@@ -5,6 +5,7 @@ import tritonclient.http
 
 from tests import makers
 from tests.processes import TENSORSERVE, free_port, running_server
+from tests.text_makers import write_decoder
 
 
 @pytest.fixture(scope="session")
@@ -13,6 +14,7 @@ def repository(tmp_path_factory, device):
     source = makers.DATA / "waveflow" / "g8_c8"
     subprocess.run([*TENSORSERVE, "import-waveflow", source, root / "golden"], check=True)
     makers.write_gru(root / "gru")
+    write_decoder(root / "distilgpt2")
     for version in (2, 10):
         makers.write_scaler(root / "scale", version, version)
     makers.write_onnx(
