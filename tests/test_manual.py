@@ -31,9 +31,12 @@ def server(folder):
         yield running
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
-)
+def _as_case(page):
+    downloads = any("hf_hub_download" in code for _, code, _ in EXAMPLE.findall(page.read_text()))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.extended] * downloads)
+
+
+@pytest.mark.parametrize("page", [_as_case(page) for page in PAGES if EXAMPLE.search(page.read_text())])
 def test_examples_run_and_print_what_is_shown(page, folder, server):
     if "curl " in page.read_text() and not shutil.which("curl"):
         pytest.skip("needs curl")
