@@ -17,7 +17,11 @@ COPY models models
 RUN /opt/tensorserve/bin/pip install --no-deps .
 
 FROM build AS build-cpu
-RUN /opt/tensorserve/bin/pip uninstall -y pip setuptools
+# Two wheels carry 50 MB that Python never loads: a library for C programs, and C++ sources.
+RUN /opt/tensorserve/bin/pip uninstall -y pip setuptools \
+    && rm -f /opt/tensorserve/lib/python*/site-packages/onnxruntime/capi/libonnxruntime.so.* \
+        /opt/tensorserve/lib/python*/site-packages/simdjson/*.cpp \
+        /opt/tensorserve/lib/python*/site-packages/simdjson/*.h
 
 FROM build AS build-cuda
 COPY docker/requirements-cuda.txt ./
