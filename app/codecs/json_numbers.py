@@ -50,15 +50,17 @@ def flat_numbers(parsed: Any, kind: str) -> Array | None:
 
 def read_floats(text: bytes) -> Array | None:
     """Numbers, and NaN and the infinities, bare or quoted."""
+    if (values := read_numbers(text, "f")) is not None:
+        return values
     if b"N" not in text and b"I" not in text:
-        return _read_finite(text)
+        return read_numbers(_with_exponents(text), "f")
     data = np.frombuffer(text, np.uint8).copy()
     codes = np.zeros(len(data), np.uint8)
     for code, word in enumerate(_NON_FINITE, 1):
         if word[-1] in text:
             codes += _respell(data, word, b"0", quotable=b'"' in text) * np.uint8(code)
-    values = _read_finite(data.data)
-    if values is None:
+    values = read_numbers(data.data, "f")
+    if values is None and (values := read_numbers(_with_exponents(data.data), "f")) is None:
         return None
     # Each element has one comma before it, but for the first, and perhaps then a code.
     found = codes.take(((data == ord(",")) | (codes != 0)).nonzero()[0])
@@ -136,11 +138,6 @@ def _respell(data: Array, word: bytes, digit: bytes, quotable: bool = False) -> 
     for column, old, new in zip(columns[1:], word, digit.center(len(word)), strict=False):
         column ^= ones * np.uint8(old ^ new)
     return starts
-
-
-def _read_finite(text: bytes | memoryview) -> Array | None:
-    values = read_numbers(text, "f")
-    return read_numbers(_with_exponents(text), "f") if values is None else values
 
 
 def _with_exponents(text: bytes | memoryview) -> memoryview:

@@ -49,10 +49,6 @@ class Outline:
         self.marks = b"".join(parts)
 
     def _scan(self, block: bytes) -> tuple[bytes, Array]:
-        if self._escaped:
-            block = b" " + block[1:]
-        block = _without_escapes(block)
-        self._escaped = block.endswith(b"\\")
         data = np.frombuffer(block, np.uint8)
         commas = data == _COMMA
         if not self._in_string and not any(map(block.__contains__, _NOT_IN_A_FLAT_ARRAY)):
@@ -61,7 +57,10 @@ class Outline:
         if _COLON in block:
             others |= data == _COLON
         if self._in_string or _QUOTE in block:
-            outside = ~_running_parity(data == _QUOTE, self._in_string)
+            block = _without_escapes(b" " + block[1:] if self._escaped else block)
+            self._escaped = block.endswith(b"\\")
+            quotes = np.frombuffer(block, np.uint8) == _QUOTE
+            outside = ~_running_parity(quotes, self._in_string)
             self._in_string = not outside[-1]
             commas &= outside
             others &= outside
@@ -69,7 +68,8 @@ class Outline:
             offsets = (commas | others).nonzero()[0]
             return data.take(offsets).tobytes(), offsets
         # Counting the commas between the other marks is far quicker than finding each.
-        others[commas.argmax()] |= commas.any()
+        first = commas.argmax()
+        others[first] |= commas[first]
         located = others.nonzero()[0]
         commas |= others
         ranks = _count_before(commas, located)

@@ -5,6 +5,7 @@ A complex number is [real, imaginary].
 
 import itertools
 import math
+import struct
 from typing import Any
 
 import numpy as np
@@ -38,11 +39,11 @@ def read_data(data: Any, dtype: DType | None, shape: Shape | None, name: str) ->
         array = _read_long(data, dtype, name)
     else:
         array = _read_plainly(*_flatten(data, name), dtype, name)
-    if shape is None:
+    if shape is None or array.shape == shape:
         return array
     # Nested data cannot show the axes after an empty one.
-    nested_alike = array.shape == (shape if array.size else shape[: array.ndim])
-    if array.size != math.prod(shape) or not (array.ndim <= 1 or nested_alike):
+    fits = array.ndim <= 1 or (not array.size and array.shape == shape[: array.ndim])
+    if not fits or array.size != math.prod(shape):
         raise InvalidValueError(
             f"{name} has the shape {list(shape)}, but its data has the shape {list(array.shape)}",
             name,
@@ -172,8 +173,8 @@ def _read_plainly(
         shown = "an object" if isinstance(value, dict) else excerpt(value, 30)
         raise InvalidTypeError(f"{name} holds {shown}, which is not {dtype or 'a number'}", name)
     try:
-        wide = _floats(values, types) if kind == "f" else _integers(values, types)
-    except OverflowError:
+        wide = _floats(values, types, dtype) if kind == "f" else _integers(values, types)
+    except (OverflowError, struct.error):
         raise _DoesNotFitError(dtype, name) from None
     if dtype is None:
         return (wide.astype(bool) if types == {bool} else wide).reshape(shape)
@@ -196,12 +197,18 @@ def _strings(values: list[Any], types: set[type], name: str) -> Array:
     return np.array(values, object)
 
 
-def _floats(values: list[Any], types: set[type]) -> Array:
+def _floats(values: list[Any], types: set[type], dtype: DType | None) -> Array:
     # The parser reads a number such as 1e999 as infinity. A finite sum rules that out quickly.
     suspect = str in types or not math.isfinite(sum(values, 0.0))
     if suspect and (math.inf in values or -math.inf in values):
         raise OverflowError
-    return np.array(list(map(float, values)) if str in types else values, FLOAT64)
+    if dtype is None or dtype.kind != "f":
+        dtype = FLOAT64
+    # This rounds and checks the range in a third of NumPy's time.
+    packed = struct.pack(
+        f"<{len(values)}{dtype.char}", *(map(float, values) if str in types else values)
+    )
+    return np.frombuffer(packed, dtype)
 
 
 def _integers(values: list[Any], types: set[type]) -> Array:
