@@ -50,9 +50,7 @@ async def start_server(plane: DataPlane) -> grpc.aio.Server:
             guarded(plane, "ModelStreamInfer", inference.stream_infer)
         ),
     }
-    server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)]
-    )
+    server.add_registered_method_handlers(_SERVICE.full_name, handlers)
     add_HealthServicer_to_server(Health(plane, _SERVICE.full_name), server)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     address = f"{host}:{settings.grpc_port}"
