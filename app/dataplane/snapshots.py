@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from tensorserve.kernels.runtime.paths import real_path
 from tensorserve.models.repository.layout import version_folders
 from tensorserve.models.repository.loading import selected_versions
 
@@ -14,7 +15,7 @@ class Snapshots:
 
     def take(self, folder: Path) -> Path:
         """Copy a model, less the versions that its policy leaves out."""
-        folder = folder.resolve()
+        folder = real_path(folder)
         unused = set(version_folders(folder).values()) - set(selected_versions(folder).values())
         home = Path(tempfile.mkdtemp(dir=self._root))
         try:
@@ -39,7 +40,7 @@ def _mirror(path: Path, home: Path, unused: set[Path]) -> Path:
         return copy
     copy.parent.mkdir(parents=True, exist_ok=True)
     if path.is_symlink():
-        target = path.resolve()
+        target = real_path(path)
         copy.symlink_to(home / target.relative_to(target.anchor))
         # A link to a folder above it would bring in the whole repository, or the whole disk.
         if not path.is_relative_to(target):

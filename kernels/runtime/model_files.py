@@ -16,6 +16,7 @@ from onnx import ModelProto, TensorProto, helper
 from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.errors import excerpt
 from tensorserve.kernels.runtime.faults import GraphError
+from tensorserve.kernels.runtime.paths import real_path
 
 _HOLDERS = {
     *("graph", "functions", "node", "attribute", "attribute_proto", "g", "graphs", "t", "tensors"),
@@ -80,9 +81,9 @@ class ModelFiles:
         location = entries.get("location", "")
         source = f"the external data {excerpt(location)}"
         try:
-            file = (self._path.parent / location).resolve()
+            file = real_path(self._path.parent / location)
             # A download cache links the model and its data to files in one other folder.
-            folders = self._path.parent.resolve(), self._path.resolve().parent
+            folders = real_path(self._path.parent), real_path(self._path).parent
             if Path(location).is_absolute() or not any(map(file.is_relative_to, folders)):
                 raise GraphError(f"{source} lies outside the model's folder")
             if not file.is_file():

@@ -4,6 +4,7 @@ import ssl
 import subprocess
 import sys
 
+import onnx
 import pytest
 import trustme
 import yaml
@@ -95,6 +96,28 @@ def test_kserve_finds_the_runtime_and_it_waits_for_a_late_mount(tmp_path):
         mount.symlink_to(tmp_path / "image")
         wait_until(lambda: server.answers(probe["path"]))
         assert server.post("/v1/models/scale/infer", json={"x": [[1, 2]]}).is_success
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="a mount namespace needs root")
+def test_models_that_only_a_sidecar_has_mounted(tmp_path):
+    """For oci://, KServe links to them through the root of that container's process."""
+    image, inside, link = (tmp_path / name for name in ("image", "inside", "models"))
+    write_scaler(image / "scale", 2)
+    graph = image / "scale" / "1" / "model.onnx"
+    onnx.save(onnx.load(graph), graph, save_as_external_data=True, size_threshold=0)
+    inside.mkdir()
+    script = 'mount --bind "$1" "$2" && echo && exec cat'
+    command = ["unshare", "--mount", "sh", "-c", script, "sh", image, inside]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as sidecar:
+        if not sidecar.stdout.readline():
+            pytest.skip("mounting is not allowed here")
+        link.symlink_to(f"/proc/{sidecar.pid}/root{inside}")
+        for workers in (1, 2):
+            with running_server(
+                "/v2/health/live", model_repository=link, workers=workers
+            ) as server:
+                answer = server.post("/v1/models/scale/infer", json={"x": [[1, 2]]})
+                assert answer.is_success and answer.json()["y"]["data"] == [[2, 4]], answer.text
 
 
 def test_the_health_check_copes_with_tls_a_key_and_a_prefix(tmp_path):
