@@ -8,7 +8,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from benchmarks import kernels, pool_memory, scenarios, serving, user_models, waveflow
+from benchmarks import kernels, load, pool_memory, scenarios, serving, user_models, waveflow
 from benchmarks.timing import publish
 from tests.processes import ROOT
 
@@ -17,6 +17,7 @@ RATIOS = Path(__file__).parent / "ratios.json"
 COMPARISONS = {name: partial(kernels.run_suite, name) for name in kernels.SUITES}
 COMPARISONS |= {"waveflow": waveflow.run, "serving": serving.run, "resnet": serving.resnet}
 SCENARIOS = scenarios.SCENARIOS | user_models.SCENARIOS | {"pool_memory": pool_memory.run}
+SCENARIOS |= load.SCENARIOS
 
 
 def draw_chart(ratios: dict[str, dict[str, float]]) -> None:

@@ -150,7 +150,7 @@ def sigterm() -> str:
         "Exit status",
     ]
     return (
-        "SIGTERM after 6 seconds of the mix from 64 users. The server's log counts what it accepted."
+        "SIGTERM after 6 seconds of the mix from 64 users. Its log counts what the server took."
         f"\n\n{table(header, [[draining, accepted, tally.outcomes[RIGHT], seconds, status]])}"
     )
 

@@ -75,7 +75,7 @@ def test_inputs_come_from_metadata_or_a_file(server, tmp_path):
     assert load_test(server.url, "--model", "waveflow", "--parameter", "seed=1", "--json")["passed"]
     np.savez(file := tmp_path / "in.npz", x=["é", "text"])
     assert load_test(server.url, "--model", "text", "--input", file, "--json")["requests"] > 0
-    assert "FP32" in load_test(server.url, "--model", "scale", "--input", file, status=1)
+    assert "no strings" in load_test(server.url, "--model", "scale", "--input", file, status=1)
 
 
 def test_an_answer_that_changes_under_load_is_wrong(server, repository):
