@@ -8,7 +8,16 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from benchmarks import kernels, load, pool_memory, scenarios, serving, user_models, waveflow
+from benchmarks import (
+    kernels,
+    large_json,
+    load,
+    pool_memory,
+    scenarios,
+    serving,
+    user_models,
+    waveflow,
+)
 from benchmarks.timing import publish
 from tests.processes import ROOT
 
@@ -18,6 +27,7 @@ COMPARISONS = {name: partial(kernels.run_suite, name) for name in kernels.SUITES
 COMPARISONS |= {"waveflow": waveflow.run, "serving": serving.run, "resnet": serving.resnet}
 SCENARIOS = scenarios.SCENARIOS | user_models.SCENARIOS | {"pool_memory": pool_memory.run}
 SCENARIOS |= load.SCENARIOS
+SCENARIOS["large_json"] = large_json.run
 
 
 def draw_chart(ratios: dict[str, dict[str, float]]) -> None:

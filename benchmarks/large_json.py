@@ -21,7 +21,6 @@ Request = tuple[str, bytes]
 Cases = dict[str, Callable[[], Request]]
 
 BODY_BYTES = 30_000_000
-ROUNDS = 2
 _TINY_BYTES = 10_000
 """After a request this small, the server gives its free memory back to the system."""
 _ACCOUNT = re.compile(r"^reserved (\S+) used (\S+)$", re.MULTILINE)
@@ -159,20 +158,9 @@ def accounting_server() -> Iterator[Server]:
 def rows(server: Server, label: str, cases: Cases) -> Iterator[list]:
     finite = None
     for name, make in cases.items():
-        request = make()
-        responses, times, reserved, used = zip(
-            *(measure(server, request) for _ in range(ROUNDS)), strict=True
-        )
-        finite = finite or min(times)
-        yield [
-            label,
-            name,
-            responses[0].status_code,
-            min(times),
-            min(times) / finite,
-            reserved[0],
-            max(used),
-        ]
+        response, seconds, reserved, used = measure(server, make())
+        finite = finite or seconds
+        yield [label, name, response.status_code, seconds, seconds / finite, reserved, used]
 
 
 def run() -> str:
@@ -186,7 +174,7 @@ def run() -> str:
     header = ["", "Case", "Status", "Seconds", "Over finite", "Reserved (MB)", "Peak growth (MB)"]
     method = (
         f"Bodies of {BODY_BYTES // 10**6} MB are read and summed, and results of 9 million "
-        f"elements are written. Each time is the client's best of {ROUNDS}, and is set against "
+        "elements are written. Each time is of one request, at the client, and is set against "
         "the first row of its group. Memory is what the request reserved, and the growth of the "
         "server's resident memory."
     )
