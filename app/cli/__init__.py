@@ -33,6 +33,11 @@ class Device(StrEnum):
     webgpu = "webgpu"
 
 
+class Precision(StrEnum):
+    float32 = "float32"
+    int8 = "int8"
+
+
 class MelScale(StrEnum):
     ln = "ln"
     log10 = "log10"
@@ -122,10 +127,14 @@ def vocode(
     sigma: Annotated[float | None, typer.Option(help="Scales the noise.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes the noise repeatable.")] = None,
     mel_scale: Annotated[MelScale, typer.Option(help="How a mel holds magnitudes.")] = MelScale.ln,
+    precision: Annotated[
+        Precision, typer.Option(help="int8 gives up a little quality for speed on a CPU.")
+    ] = Precision.float32,
 ) -> None:
     """Synthesize a WAV from a mel, or from the mel of an audio file."""
     with _plain_errors():
-        vocode_file(source, target, model, sigma=sigma, seed=seed, mel_scale=mel_scale.value)
+        choices = {"mel_scale": mel_scale.value, "precision": precision.value}
+        vocode_file(source, target, model, sigma=sigma, seed=seed, **choices)
 
 
 app.command()(_plain_errors()(load_test))

@@ -7,7 +7,11 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from tensorserve.kernels.arrays import Shape
 
+Precision = Literal["float32", "int8"]
+
 LAYERS = 8
+HALVES = ("content", "gate")
+"""The arguments of tanh and of the sigmoid. Computing them apart saves splitting them."""
 LEAKY_SLOPE = 0.4
 
 _HEIGHT_DILATIONS = {

@@ -1,7 +1,7 @@
-"""Two ways to compute a layer's dilated convolution on (rows, columns, channels).
+"""Ways to compute a layer's dilated convolution on (rows, columns, channels).
 
-Both first turn each row into *features*, which is all that later rows need of it, and then
-combine the features of the rows under the kernel.
+Each first turns a row into *features*, which is all that later rows need of it, and then
+combines the features of the rows under the kernel.
 """
 
 from abc import ABC, abstractmethod
@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorserve.kernels.arrays import Array, Shape
+from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.runtime import Graph, Value
-
-HALVES = ("content", "gate")
-"""The arguments of tanh and of the sigmoid. Computing them apart saves splitting them."""
+from tensorserve.models.waveflow import row_pairs
+from tensorserve.models.waveflow.config import HALVES
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,16 @@ class Convolution(ABC):
     """Of the input."""
     kernel: tuple[int, int]
     dilation: tuple[int, int]
+    paired: bool = False
+    """Whether rows that come one at a time share products, as `row_pairs` describes."""
 
     @abstractmethod
     def weights(self, kernel: Array) -> dict[str, Array]:
         """What to feed for one half's (out, in, height, width) kernel."""
+
+    @abstractmethod
+    def kernel_of(self, weights: dict[str, Array]) -> Array:
+        """Undoes `weights`, so that no second copy need be kept."""
 
     @abstractmethod
     def indices(self, columns: int) -> dict[str, Array]:
@@ -37,22 +42,30 @@ class Convolution(ABC):
     def features(self, graph: Graph, padded: Value) -> Value: ...
 
     @abstractmethod
-    def zero_shape(self, columns: int) -> Shape:
-        """Of the features of a row above the first."""
+    def zero(self, columns: int) -> Array:
+        """The features of a row above the first."""
 
     @abstractmethod
     def combine(self, graph: Graph, window: list[Value]) -> list[Value]:
         """Both halves as (positions, channels), from the features under the kernel's rows."""
 
+    def conditioned(self, graph: Graph, halves: list[Value]) -> list[Value]:
+        """With the condition's projection and the bias added."""
+        condition = graph.op("Flatten", graph.input(name="condition"), axis=2)
+        return [
+            graph.op("Gemm", condition, graph.input(name=f"{half}.condition"), convolved)
+            for half, convolved in zip(HALVES, halves, strict=True)
+        ]
+
     def phase(self, row: int) -> int:
         """Rows of the same phase share a graph."""
-        return 0
+        return row // self.dilation[0] % 2 if self.paired else 0
 
     def combine_cached(
         self, graph: Graph, own: Value, phase: int
     ) -> tuple[list[Value], list[Value]]:
         """Both halves for one row, from what `RowCache` feeds, and the carries that it keeps."""
-        past = [graph.input(name=f"past{back}") for back in range(self.kernel[0] - 1, 0, -1)]
+        past = [graph.input(own.dtype, f"past{back}") for back in range(self.kernel[0] - 1, 0, -1)]
         return self.combine(graph, [*past, own]), []
 
 
@@ -62,14 +75,17 @@ class Direct(Convolution):
     def weights(self, kernel: Array) -> dict[str, Array]:
         return {"kernel": kernel.transpose(2, 3, 1, 0).reshape(-1, len(kernel))}
 
+    def kernel_of(self, weights: dict[str, Array]) -> Array:
+        return weights["kernel"].reshape(*self.kernel, self.channels, -1).transpose(3, 2, 0, 1)
+
     def indices(self, columns: int) -> dict[str, Array]:
         return {"taps": np.arange(columns)[:, None] + np.arange(self.kernel[1]) * self.dilation[1]}
 
     def features(self, graph: Graph, padded: Value) -> Value:
         return graph.op("Gather", padded, graph.input(np.int64, "taps"), axis=1)
 
-    def zero_shape(self, columns: int) -> Shape:
-        return 1, columns, self.kernel[1], self.channels
+    def zero(self, columns: int) -> Array:
+        return np.zeros((1, columns, self.kernel[1], self.channels), np.float32)
 
     def combine(self, graph: Graph, window: list[Value]) -> list[Value]:
         taps = graph.op("Flatten", graph.concat(window, 2), axis=2)
@@ -100,19 +116,15 @@ OUTPUTS, POINTS = _OUT.shape
 class Winograd(Convolution):
     """A 3x3 kernel with a third of the multiplications.
 
-    Along a row, F(6,3) makes six outputs from eight products. Down the rows, F(2,3) makes two
-    from four; its first output does not read the fourth input, so it also works row by row.
+    Along a row, F(6,3) makes six outputs from eight products. Down the rows, they go in pairs.
     """
 
     def weights(self, kernel: Array) -> dict[str, Array]:
-        top, middle, own = np.tensordot(_KERNEL, kernel, (1, 3)).transpose(3, 0, 2, 1)
-        ends = top + own
-        return {
-            "top": top,
-            "own": own,
-            "sum": (ends + middle) / 2,
-            "difference": (ends - middle) / 2,
-        }
+        return row_pairs.weights(*np.tensordot(_KERNEL, kernel, (1, 3)).transpose(3, 0, 2, 1))
+
+    def kernel_of(self, weights: dict[str, Array]) -> Array:
+        rows = np.stack([weights["top"], weights["sum"] - weights["difference"], weights["own"]])
+        return np.tensordot(np.linalg.pinv(_KERNEL), rows, (1, 1)).transpose(3, 2, 1, 0)
 
     def indices(self, columns: int) -> dict[str, Array]:
         step = self.dilation[1]
@@ -130,8 +142,8 @@ class Winograd(Convolution):
         taps = graph.op("Gather", padded, graph.input(np.int64, "taps"), axis=1)
         return graph.op("MatMul", graph.constant(_DATA, np.float32), graph.reshape(taps, 0, 0, -1))
 
-    def zero_shape(self, columns: int) -> Shape:
-        return (1,)
+    def zero(self, columns: int) -> Array:
+        return np.zeros(1, np.float32)
 
     def combine(self, graph: Graph, window: list[Value]) -> list[Value]:
         stacked = graph.concat([self._split(graph, features) for features in window], 3)
@@ -144,29 +156,17 @@ class Winograd(Convolution):
             products.append(graph.op("MatMul", stacked, kernel))
         return self._outputs(graph, products)
 
-    def phase(self, row: int) -> int:
-        return row // self.dilation[0] % 2
-
     def combine_cached(
         self, graph: Graph, own: Value, phase: int
     ) -> tuple[list[Value], list[Value]]:
-        def times(name: str, operator: str, first: Value, second: Value) -> list[Value]:
-            mixed = self._split(graph, graph.op(operator, first, second))
+        def multiply(name: str, mixed: Value) -> list[Value]:
+            mixed = self._split(graph, mixed)
             return [
                 graph.op("MatMul", mixed, graph.input(name=f"{half}.{name}")) for half in HALVES
             ]
 
-        def each(operator: str, first: list[Value], second: list[Value]) -> list[Value]:
-            return [graph.op(operator, *pair) for pair in zip(first, second, strict=True)]
-
-        top = graph.input(name="past2")
-        if phase == 0:
-            carries = [graph.input(name=f"{half}.carry") for half in HALVES]
-            return self._outputs(graph, each("Add", times("own", "Sub", own, top), carries)), []
-        middle = graph.input(name="past1")
-        plus, minus = times("sum", "Add", own, middle), times("difference", "Sub", own, middle)
-        carries, shared = each("Sub", plus, minus), each("Add", plus, minus)
-        return self._outputs(graph, each("Add", shared, times("top", "Sub", top, own))), carries
+        products, carries = row_pairs.combine(graph, own, phase, multiply)
+        return self._outputs(graph, products), carries
 
     def _split(self, graph: Graph, features: Value) -> Value:
         return graph.reshape(features, 0, 0, -1, self.channels)

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from tensorserve.kernels.arrays import FLOAT32
 from tensorserve.kernels.operation import Declaration, TensorSpec
 from tensorserve.kernels.parameters import Boolean, Parameters, Seed, plain
-from tensorserve.models.waveflow.config import WaveFlowConfig
+from tensorserve.models.waveflow.config import Precision, WaveFlowConfig
 from tensorserve.models.waveflow.mel_scales import MelScale
 
 Sigma = Annotated[float, Field(ge=0, le=100), BeforeValidator(plain)]
@@ -24,6 +24,9 @@ class ConditionParameters(Parameters):
 class SynthesizeParameters(ConditionParameters):
     sigma: Sigma | None = Field(None, description="Scales the drawn noise. Default: the model's.")
     seed: Seed | None = Field(None, description="Makes the drawn noise repeatable.")
+    precision: Precision = Field(
+        "float32", description="int8 gives up a little quality for speed on a CPU."
+    )
     stream: Boolean = Field(False, description="Send a WAV while it is being made.")
 
 

@@ -13,7 +13,7 @@ from tensorserve.kernels.inference_mode import inference_mode, track
 from tensorserve.kernels.runtime import Runtime, get_runtime
 from tensorserve.models.repository import layout
 from tensorserve.models.waveflow import storage
-from tensorserve.models.waveflow.config import WaveFlowConfig
+from tensorserve.models.waveflow.config import Precision, WaveFlowConfig
 from tensorserve.models.waveflow.mel_scales import MelScale
 from tensorserve.models.waveflow.tasks import Tasks
 
@@ -71,9 +71,10 @@ class WaveFlow:
         seed: int | None = None,
         *,
         mel_scale: MelScale = "ln",
+        precision: Precision = "float32",
     ) -> Array:
         """Audio for a (bands, frames) mel or a batch. A given `z` is used as it is."""
-        parameters = {"sigma": sigma, "seed": seed, "mel_scale": mel_scale}
+        parameters = {"sigma": sigma, "seed": seed, "mel_scale": mel_scale, "precision": precision}
         return self.operations["synthesize"].call(
             _tensors(mel=mel, z=z), parameters, self._runtime
         )["audio"]
@@ -86,10 +87,13 @@ class WaveFlow:
         seed: int | None = None,
         *,
         mel_scale: MelScale = "ln",
+        precision: Precision = "float32",
     ) -> Iterator[Array]:
         """The audio of `synthesize` in successive chunks, in memory that does not grow with it."""
-        parameters = {"sigma": sigma, "seed": seed, "mel_scale": mel_scale, "stream": True}
-        job = self.operations["synthesize"].plan(_tensors(mel=mel, z=z), parameters, self._runtime)
+        parameters = {"sigma": sigma, "seed": seed, "mel_scale": mel_scale, "precision": precision}
+        job = self.operations["synthesize"].plan(
+            _tensors(mel=mel, z=z), parameters | {"stream": True}, self._runtime
+        )
         assert job.stream
         return (track(piece["audio"]) for piece in job.stream().pieces)
 

@@ -11,8 +11,8 @@ import numpy as np
 from tensorserve.kernels.arrays import FLOAT64, Array
 from tensorserve.kernels.runtime import ABSENT, Graph, Program, Value
 from tensorserve.kernels.runtime.costs import waveflow as costs
-from tensorserve.models.waveflow.config import LAYERS, NetworkConfig
-from tensorserve.models.waveflow.convolution import HALVES, Convolution, Direct, Winograd
+from tensorserve.models.waveflow.config import HALVES, LAYERS, NetworkConfig
+from tensorserve.models.waveflow.convolution import Convolution, Direct, Winograd
 
 Feeds = dict[str, Array]
 
@@ -37,6 +37,7 @@ def lay_out_layers(layout: NetworkConfig) -> list[Layer]:
                 layout.channels if index else SIGNAL_CHANNELS,
                 layout.kernel_size,
                 layout.dilations(index),
+                paired=fast and index > 0,
             ),
             layout.channels,
             layout.width_padding(index),
@@ -104,7 +105,10 @@ def fold_flow(weights: dict[str, Array], flow: int, layers: list[Layer]) -> list
             own |= {f"{half}.{name}": array for name, array in named.items()}
         folded.append(own)
     folded[0] |= {"lift": lift, "affine": head_bias}
-    return folded
+    return [
+        {name: np.ascontiguousarray(array, np.float32) for name, array in own.items()}
+        for own in folded
+    ]
 
 
 @lru_cache(maxsize=64)
@@ -114,7 +118,7 @@ def tile_feeds(layer: Layer, columns: int) -> Feeds:
     arrays: dict[str, Array] = layer.convolution.indices(columns) | {
         "left_columns": np.arange(-left, 0),
         "right_columns": np.arange(right),
-        "zero": np.zeros(layer.convolution.zero_shape(columns), np.float32),
+        "zero": layer.convolution.zero(columns),
     }
     return {name: np.ascontiguousarray(array) for name, array in arrays.items()}
 
@@ -143,12 +147,8 @@ def _gated_outputs(graph: Graph, layer: Layer, halves: list[Value], rows: int) -
     def feed(name: str) -> Value:
         return graph.input(name=name)
 
-    condition = graph.op("Flatten", feed("condition"), axis=2)
-    content, gate = (
-        graph.op(activation, graph.op("Gemm", condition, feed(f"{half}.condition"), convolved))
-        for activation, half, convolved in zip(("Tanh", "Sigmoid"), HALVES, halves, strict=True)
-    )
-    gated = graph.op("Mul", content, gate)
+    content, gate = layer.convolution.conditioned(graph, halves)
+    gated = graph.op("Mul", graph.op("Tanh", content), graph.op("Sigmoid", gate))
     affine = graph.op("Gemm", gated, feed("head"), feed("affine"))
     if layer.depth == LAYERS - 1:
         by_row = graph.reshape(affine, rows, -1, 2)

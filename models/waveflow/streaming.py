@@ -6,10 +6,9 @@ from collections.abc import Callable, Generator
 import numpy as np
 
 from tensorserve.kernels.arrays import Array
-from tensorserve.kernels.runtime import Runtime
-from tensorserve.models.waveflow.config import LAYERS, AudioConfig, WaveFlowConfig
+from tensorserve.models.waveflow.config import LAYERS, Precision, WaveFlowConfig
 from tensorserve.models.waveflow.flows import Flows
-from tensorserve.models.waveflow.frontend import mel_spectrogram
+from tensorserve.models.waveflow.probes import vowel_mel
 
 _FIRST_CHUNK_FRAMES = 48
 _CHUNK_FRAMES = 256
@@ -37,6 +36,7 @@ def stream_chunks(
     next_noise: Callable[[int], Array],
     samples: int,
     overlap_frames: int,
+    precision: Precision,
 ) -> Generator[Array, None, None]:
     """Chunks start short, for an early first sound, and double up to a fixed length."""
     rows = config.model.n_group
@@ -49,7 +49,8 @@ def stream_chunks(
         first, last = max(0, start - overlap), min(samples, stop + overlap)
         fresh = next_noise(last - noise_start - len(noise))
         noise, noise_start = np.concatenate([noise[first - noise_start :], fresh]), first
-        yield flows.invert(mel[None], noise[None], first // rows)[0, start - first : stop - first]
+        audio = flows.invert(mel[None], noise[None], first // rows, precision)
+        yield audio[0, start - first : stop - first]
         start, length = stop, min(2 * length, longest)
 
 
@@ -59,7 +60,7 @@ def measure_overlap(flows: Flows, config: WaveFlowConfig) -> int:
     draw = np.random.default_rng(0)
     for frames in _PROBE_FRAMES:
         inner, margin = _columns(frames, config) * rows, _columns(frames // 6, config) * rows
-        mel = _vowel_mel(config.data, inner + 2 * margin, draw, flows.runtime)[None]
+        mel = vowel_mel(config.data, inner + 2 * margin, draw, flows.runtime)[None]
         z = draw.standard_normal((1, inner + 2 * margin), np.float32) * np.float32(
             config.model.sigma
         )
@@ -75,17 +76,3 @@ def measure_overlap(flows: Flows, config: WaveFlowConfig) -> int:
     # No decay was seen, so use the distance beyond which a cut can have no effect at all.
     reach = sum(config.model.width_padding(layer)[0] for layer in range(LAYERS))
     return math.ceil(reach * config.model.n_flows * (rows - 1) * rows / hop)
-
-
-def _vowel_mel(
-    config: AudioConfig, samples: int, draw: np.random.Generator, runtime: Runtime
-) -> Array:
-    """A held vowel. A trained voice carries its pitch furthest, and with it any disturbance."""
-    time = np.arange(samples) / config.sample_rate
-    pitch = 200 + 40 * np.sin(2 * np.pi * 1.5 * time)
-    phase = 2 * np.pi * np.cumsum(pitch) / config.sample_rate
-    harmonics = sum(np.sin(n * phase) / (1 + (n / 3) ** 2) for n in range(1, 20))
-    vowel = harmonics + 0.01 * draw.standard_normal(samples)
-    mel, _ = mel_spectrogram(vowel.astype(np.float32), config.sample_rate, config, runtime)
-    # Speech is mostly well below its peak.
-    return mel - np.float32(1)

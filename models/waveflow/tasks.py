@@ -21,7 +21,7 @@ from tensorserve.kernels.operation import (
 from tensorserve.kernels.parameters import seed_or_drawn
 from tensorserve.kernels.runtime import Runtime
 from tensorserve.models.waveflow import signals, streaming
-from tensorserve.models.waveflow.config import LAYERS, WaveFlowConfig
+from tensorserve.models.waveflow.config import LAYERS, Precision, WaveFlowConfig
 from tensorserve.models.waveflow.declarations import (
     ConditionParameters,
     MelParameters,
@@ -69,12 +69,14 @@ class Tasks:
         longest = layout.condition_length(mel.shape[-1], trimmed=False) if mel.shape[-1] else 0
         return signals.signal_batch(tensors[name], name, mel, layout.n_group, longest)
 
-    def _cost(self, samples: int, forward: bool) -> Cost:
+    def _cost(self, samples: int, forward: bool, precision: Precision = "float32") -> Cost:
         layout, bands = self.config.model, self.config.data.n_mels
         height, width = layout.kernel_size
         cached_rows = sum((height - 1) * layout.dilations(layer)[0] for layer in range(LAYERS))
         hidden = 3 if forward else (cached_rows * width + 3) / layout.n_group
         floats = (bands + 1) * (1 + forward) + hidden * layout.channels + 8
+        if precision == "int8":
+            floats += bands / 4
         on_device = self.flows.device_bytes(samples, forward)
         scratch = int(4 * samples * (_HOST_FLOATS_BESIDE_A_GPU if on_device else floats))
         return Cost(samples * self._work_per_sample, 4 * samples, scratch, on_device)
@@ -82,6 +84,7 @@ class Tasks:
     def _plan_synthesis(
         self, tensors: Tensors, parameters: SynthesizeParameters, runtime: Runtime
     ) -> Job:
+        self.flows.check(precision := parameters.precision)
         mel = signals.mel_batch(tensors["mel"], self.config.data.n_mels, parameters.mel_scale)
         z = self._signal(tensors, "z") if "z" in tensors else None
         samples = self.config.model.default_samples(mel.shape[2]) if z is None else z.shape[1]
@@ -97,23 +100,23 @@ class Tasks:
 
         def run() -> Results:
             drawn = np.stack([noise(item)(samples) for item in range(len(mel))])
-            audio = _finite(self.flows.invert(mel, drawn), "mel")
+            audio = _finite(self.flows.invert(mel, drawn, 0, precision), "mel")
             return {"audio": audio if tensors["mel"].ndim == 3 else audio[0]}
 
         def pieces() -> Generator[Results, None, None]:
             for chunk in streaming.stream_chunks(
-                self.flows, self.config, mel[0], noise(0), samples, self.overlap_frames
+                self.flows, self.config, mel[0], noise(0), samples, self.overlap_frames, precision
             ):
                 yield {"audio": _finite(chunk, "mel")}
 
         if not parameters.stream:
-            return Job(self._cost(len(mel) * samples, forward=False), run, scalars)
+            return Job(self._cost(len(mel) * samples, False, precision), run, scalars)
         if len(mel) > 1:
             raise InvalidValueError(
                 "a stream is one WAV, so it takes one mel, not a batch", "stream"
             )
         window = streaming.longest_window(self.config, self.config.stream_overlap_frames or 0)
-        cost = self._cost(min(samples, window), forward=False)
+        cost = self._cost(min(samples, window), False, precision)
         return Job(cost, run, scalars, lambda: Stream(pieces(), samples))
 
     def _plan_encoding(

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from tensorserve.kernels.arrays import Array
 from tensorserve.kernels.runtime import Runtime
 from tensorserve.kernels.runtime.costs import waveflow as costs
 from tensorserve.kernels.runtime.tiles import even_slices
-from tensorserve.models.waveflow.convolution import OUTPUTS
+from tensorserve.models.waveflow.convolution import OUTPUTS, Winograd
 from tensorserve.models.waveflow.network import SIGNAL_CHANNELS, Feeds, Layer, tile_feeds
 
 
@@ -30,31 +31,35 @@ Step = Callable[[Layer, int, Feeds], list[Array]]
 
 class Tiling:
     def __init__(
-        self, layers: list[Layer], batch: int, columns: int, rows: int, runtime: Runtime
+        self,
+        layers: list[Layer],
+        batch: int,
+        columns: int,
+        rows: int,
+        runtime: Runtime,
+        threads: int | None = None,
     ) -> None:
-        """`rows` is how many are computed at once."""
-        self._layers, self._runtime = layers, runtime
-        parts = self._cut(batch, columns, rows)
+        """`rows` is how many are computed at once. The cut suits `layers` and `threads`, which by
+        default are the runtime's."""
+        self.runtime = runtime
+        parts = self._cut(
+            layers[-1], -(-(threads or runtime.workers.threads) // batch), columns, rows
+        )
         self.tiles = [ColumnTile(item, part) for item in range(batch) for part in parts]
-        self._feeds = {
-            (layer.depth, width): tile_feeds(layer, width)
-            for layer in layers
-            for width in {tile.width for tile in self.tiles}
-        }
+        self._feeds = cache(tile_feeds)
         reach = max(1, *layers[-1].padding)
         self._outside = [
             np.zeros((rows, reach, channels), np.float32)
             for channels in (SIGNAL_CHANNELS, layers[0].channels)
         ]
 
-    def _cut(self, batch: int, columns: int, rows: int) -> list[slice]:
-        last = self._layers[-1]
+    def _cut(self, last: Layer, shares: int, columns: int, rows: int) -> list[slice]:
         # A tile reads only its next neighbours, so each must be as wide as the widest padding.
         narrowest = max(*last.padding, costs.MIN_TILE_ELEMENTS // (last.channels * rows), 1)
+        grouped = isinstance(last.convolution, Winograd)
         # At multiples of this width, no Winograd group overhangs a tile.
-        unit = OUTPUTS * last.convolution.dilation[1]
+        unit = OUTPUTS * (last.convolution.dilation[1] if grouped else 4)
         preferred = max(unit, costs.TILE_ELEMENTS // (last.channels * rows))
-        shares = -(-self._runtime.workers.threads // batch)
         count = min(shares * max(1, round(columns / (shares * preferred))), columns // narrowest)
         # With one tile a thread, equal widths matter more than the overhang.
         grain = unit if count > shares else unit // 4 if columns >= shares * unit else OUTPUTS
@@ -66,13 +71,13 @@ class Tiling:
         return [slice(*pair) for pair in itertools.pairwise([*edges, columns])]
 
     def zero(self, layer: Layer, tile: ColumnTile) -> Array:
-        return self._feeds[layer.depth, tile.width]["zero"]
+        return self._feeds(layer, tile.width)["zero"]
 
-    def run_layers(self, signal: list[Array], step: Step) -> list[list[Array]]:
+    def run_layers(self, layers: list[Layer], signal: list[Array], step: Step) -> list[list[Array]]:
         """Take every tile through the layers. A tile waits for its neighbours and nothing else."""
         tiles = self.tiles
         stages: list[list[Future[list[Array]]]] = [
-            [Future() for _ in tiles] for _ in range(len(self._layers) + 1)
+            [Future() for _ in tiles] for _ in range(len(layers) + 1)
         ]
         for future, rows in zip(stages[0], signal, strict=True):
             future.set_result([rows])
@@ -90,13 +95,11 @@ class Tiling:
                 if layer.depth:
                     # The three tasks that read this have just been waited for.
                     stages[layer.depth - 1][number].result().clear()
-                feeds |= self._feeds[layer.depth, tile.width]
+                feeds |= self._feeds(layer, tile.width)
                 stages[layer.depth + 1][number].set_result(step(layer, number, feeds))
             except BaseException as error:
                 stages[layer.depth + 1][number].set_exception(error)
                 raise
 
-        self._runtime.workers.for_each(
-            run, list(itertools.product(self._layers, range(len(tiles))))
-        )
+        self.runtime.workers.for_each(run, list(itertools.product(layers, range(len(tiles)))))
         return [future.result() for future in stages[-1]]

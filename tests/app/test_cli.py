@@ -64,6 +64,15 @@ def test_vocode_takes_an_npz_and_other_scales(tmp_path):
     assert (result.exit_code, "a.wav is audio" in result.output) == (1, True)
 
 
+def test_vocode_in_int8(tmp_path):
+    np.save(tmp_path / "mel.npy", mel := random_mel(5))
+    result = run("vocode", tmp_path / "mel.npy", tmp_path / "a.wav", "--seed=1", "--precision=int8")
+    assert result.exit_code == 0
+    model, written = WaveFlow.load(), soundfile.read(tmp_path / "a.wav")[0]
+    expected = model.synthesize(mel, seed=1, precision="int8").clip(-1, 1)
+    assert abs(written - expected).max() < 1e-4 < abs(written - model.synthesize(mel, seed=1)).max()
+
+
 def test_vocode_is_as_loud_as_its_input(tmp_path):
     speech, rate = soundfile.read(ROOT / "app" / "web" / "sample.wav", 8000, 8000)
     soundfile.write(tmp_path / "quiet.wav", speech / 30, rate)

@@ -3,6 +3,7 @@ import pytest
 
 from tensorserve import WaveFlow
 from tensorserve.kernels.errors import InvalidValueError
+from tensorserve.kernels.runtime import get_runtime, use_runtime
 from tensorserve.models.audio import read_audio
 from tensorserve.models.waveflow.mel_scales import natural_log
 from tensorserve.models.waveflow.model import BUNDLED_VOICE
@@ -34,6 +35,17 @@ def test_speech_survives_the_round_trip(voice, speech):
 def test_a_stream_of_speech_matches_the_whole(voice, speech):
     streamed = np.concatenate(list(voice.stream(speech.mel, seed=0)))
     assert decibels(voice.synthesize(speech.mel, seed=0), streamed) > 40
+
+
+def test_int8_speech_is_near_float32s_whole_and_streamed(speech):
+    with use_runtime(get_runtime().host):
+        voice = WaveFlow.load()
+    exact = voice.synthesize(speech.mel, seed=0)
+    whole = voice.synthesize(speech.mel, seed=0, precision="int8")
+    streamed = np.concatenate(list(voice.stream(speech.mel, seed=0, precision="int8")))
+    assert 25 < decibels(exact, whole) < 60
+    assert 25 < decibels(exact, streamed) < 60
+    assert decibels(whole, streamed) > 30
 
 
 @pytest.mark.parametrize("samples", [5000, 5001, 5120])
