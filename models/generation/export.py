@@ -6,6 +6,7 @@ from onnx import ModelProto
 
 from tensorserve.kernels.errors import ModelError
 from tensorserve.kernels.runtime import Runtime
+from tensorserve.models.generation.key_scaling import scale_queries_only
 from tensorserve.models.generation.last_logits import FIRST_POSITION, add_first_position
 from tensorserve.models.generation.network import PAST, Network
 from tensorserve.models.onnx.session import OnnxSession
@@ -26,7 +27,10 @@ def open_graph(path: Path, runtime: Runtime) -> OnnxSession:
 
 def _adapt(model: ModelProto) -> list[str]:
     caches = any(each.name.startswith("present.") for each in model.graph.output)
-    return [FIRST_POSITION] if caches and add_first_position(model) else []
+    if not caches or not add_first_position(model):
+        return []
+    scale_queries_only(model.graph)
+    return [FIRST_POSITION]
 
 
 def takes_a_cache(session: OnnxSession) -> bool:

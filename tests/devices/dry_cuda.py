@@ -9,13 +9,16 @@ import pytest
 
 import tensorserve
 from tensorserve.kernels.errors import DeviceError, DeviceMemoryError
-from tensorserve.kernels.runtime import GraphError, get_runtime
+from tensorserve.kernels.runtime import DeviceTensor, GraphError, get_runtime
 from tensorserve.models.decoding.step_model import StepModel
+from tensorserve.models.generation.cache import Rows
+from tensorserve.models.generation.export import open_network
 from tensorserve.models.onnx.session import OnnxSession
 from tests.devices.cases import CASES, FLOAT32, random
 from tests.devices.cuda_stand_in import counted, variable
 from tests.makers import minilm_inputs, random_mel, random_waveflow, write_minilm, write_onnx
 from tests.models.test_step_model import write_step_model
+from tests.text_makers import write_decoder, write_encoder_decoder
 
 ON_CUDA = [*FLOAT32, *(name for name in CASES if "float64" in name or "float32" in name)]
 
@@ -116,6 +119,24 @@ def test_a_decoders_states_and_logits_stay_on_the_device(tmp_path, caplog):
     assert ids.shape == (2, 20, 4)
     assert change["bytes_up"] <= 4 * h.nbytes + 20 * 500 and change["bytes_down"] <= 20 * 500
     assert "on the CPU" not in caplog.text
+
+
+@pytest.mark.parametrize("write", [write_decoder, write_encoder_decoder])
+def test_a_text_models_cache_stays_on_the_device(tmp_path, write):
+    write(tmp_path)
+    network = open_network(tmp_path / "1", get_runtime())
+    begun = [
+        network.begin([0], [1] * length) if network.has_encoder else network.begin([1] * length)
+        for length in (900, 850)
+    ]
+    with counted() as change:
+        cache = network.gather([Rows(cache, [0, 0]) for _, cache in begun])
+        logits, cache = network.advance(cache, np.ones((4, 1), int))
+        cache = network.gather([Rows(cache, [3, 2])])
+    assert all(isinstance(tensor, DeviceTensor) for tensor in cache.tensors.values())
+    assert network.bytes_per_token(cache)[0] == 128 and cache.lengths.max() <= 851
+    # Only the mask goes up: one number for a token, of which the cache holds 32.
+    assert change["bytes_up"] < 4 * 901 * 32 and change["bytes_down"] < logits.nbytes + 4 * 901 * 32
 
 
 def test_a_transformer_loads_and_runs(tmp_path):

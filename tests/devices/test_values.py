@@ -4,6 +4,7 @@ Inputs are tiny, since the software adapter runs these too.
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -14,8 +15,10 @@ from tensorserve.kernels.errors import DeviceMemoryError
 from tensorserve.kernels.runtime import DeviceTensor, get_runtime, to_host, use_runtime
 from tensorserve.kernels.runtime.costs import waveflow as costs
 from tensorserve.models.decoding.step_model import StepModel
+from tensorserve.models.repository.loading import load_versions
 from tests.devices.cases import CASES, FLOAT32, random
 from tests.makers import DATA, random_mel, random_waveflow, write_gru, write_onnx
+from tests.text_makers import write_decoder, write_encoder_decoder
 
 pytestmark = pytest.mark.gpu
 
@@ -121,3 +124,24 @@ def test_too_large_a_tensor_is_refused_and_the_next_run_works(tmp_path):
     with pytest.raises(DeviceMemoryError):
         session.run({"x": x, "size": np.array([2**20, 2**20])})
     assert session.run({"x": x, "size": np.array([2, 2])})["y"] == 3
+
+
+@pytest.mark.parametrize(
+    "write", [write_decoder, write_encoder_decoder, partial(write_encoder_decoder, merged=True)]
+)
+def test_generation_agrees_with_the_cpu(tmp_path, caplog, write):
+    write(tmp_path, min_length=99)
+    requests = [("Hello", 1, 3), ("a", 2, 5), ("The quick fox", 1, 4)]
+
+    def generate():
+        model = load_versions("text", tmp_path, get_runtime()).served["1"].operation("generate")
+
+        def ask(prompt, beams, count):
+            parameters = {"num_beams": beams, "max_new_tokens": count}
+            return model.call({"prompt": np.array([prompt], object)}, parameters)["ids"].tolist()
+
+        with ThreadPoolExecutor(3) as pool:
+            return list(pool.map(ask, *zip(*requests, strict=True)))
+
+    got, expected = on_both(generate)
+    assert got == expected and "alone" not in caplog.text

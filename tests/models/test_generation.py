@@ -9,9 +9,12 @@ import pytest
 from tensorserve import TextModel, dynamic_decode
 from tensorserve.kernels.errors import InvalidValueError, LimitError, ModelError, NotFoundError
 from tensorserve.kernels.runtime import Runtime, RuntimeConfig, get_runtime
+from tensorserve.models.generation.export import open_graph
+from tensorserve.models.generation.network import Network
 from tensorserve.models.generation.sampling import Sampler
 from tensorserve.models.generation.search import SingleSearch
 from tensorserve.models.generation.settings import Settings
+from tensorserve.models.onnx.session import OnnxSession
 from tensorserve.models.repository.loading import load_versions
 from tests.text_makers import END, HEADS, SIZE, next_logits, write_decoder, write_encoder_decoder
 
@@ -203,6 +206,27 @@ def test_a_graph_whose_last_product_is_hidden_gives_the_same_tokens(tmp_path):
     changes = [("logits = Add(product, bias)", "logits = Sum(product, bias)")]
     hidden, plain = decoder(tmp_path / "a", changes=changes), decoder(tmp_path / "b")
     assert hidden.generate("Hello").text == plain.generate("Hello").text
+
+
+@pytest.mark.parametrize(
+    ("factor", "moves"),
+    [
+        ("Constant<value = float {2}>()", True),
+        (f"Constant<value = float[{SIZE}, 1] {{{', '.join(map(str, range(SIZE)))}}}>()", False),
+    ],
+)
+def test_only_a_single_scale_moves_from_the_keys_to_the_queries(tmp_path, factor, moves):
+    scaled = f"scale = {factor} root = Sqrt(scale) keys = Mul(seen_k, root) seen_raw = "
+    write_decoder(
+        tmp_path, changes=[("seen_raw = MatMul(query, seen_k)", f"{scaled}MatMul(query, keys)")]
+    )
+    path = tmp_path / "1" / "model.onnx"
+    adapted, plain = open_graph(path, get_runtime()), OnnxSession(path, get_runtime())
+    assert any("keys" in node.output for node in adapted.outline.graph.node) != moves
+    got, expected = (
+        Network(None, each, each, get_runtime()).begin([1, 2, 3])[0] for each in (adapted, plain)
+    )
+    np.testing.assert_allclose(got, expected, atol=1e-4)
 
 
 def test_a_decoder_is_still_a_plain_model(tmp_path):
