@@ -1,61 +1,99 @@
-// Requests, and the curl and Python that repeat them.
-let key = "";
+// Talking to the server, and putting into words whatever goes wrong on the way.
 
-export function setKey(text) {
-  key = text.trim();
+export const [JSON_TYPE, NPY, NPZ, WAV] = ["application/json", "application/x-npy", "application/x-npz", "audio/wav"];
+
+/** Only our own origin can send this unasked, which tells the server so behind any proxy. */
+export const OWN_PAGE = { "Tensorserve-Page": "1" };
+
+/** It has a "refused" event, for any request that needed another key. */
+export const access = Object.assign(new EventTarget(), { key: "" });
+
+/** A failure whose message is for the user. `field` names the input or parameter at fault. */
+export class Problem extends Error {
+  constructor(message, field, status) {
+    super(message);
+    Object.assign(this, { field, status });
+  }
 }
 
-export async function send(path, { body, headers = {} } = {}) {
-  const authorization = key ? { Authorization: `Bearer ${key}` } : {};
-  // Only our own origin can send this unasked, which tells the server so behind any proxy.
-  headers = { ...headers, "Tensorserve-Page": "1" };
+export const byteSize = (bytes) => (bytes < 1e6 ? `${Math.ceil(bytes / 1e3)} kB` : `${(bytes / 1e6).toFixed(1)} MB`);
+
+function proxyAdvice(status, body) {
+  if (status === 413) {
+    const size = byteSize(new Blob([body ?? ""]).size);
+    return `refused this request of ${size} as too large. Send less, or raise its limit (in nginx, client_max_body_size).`;
+  }
+  if (status === 502 || status === 503) return "cannot reach it. Check that tensorserve is running, then try again.";
+  if (status === 504) return "gave up waiting. Send less, or raise its time limit (in nginx, proxy_read_timeout).";
+  return "answered in its place. Check that it passes every path under this page on to tensorserve.";
+}
+
+async function refusal(response, body) {
+  const { status } = response;
+  const { error, field } = (await response.json().catch(() => null)) ?? {};
+  if (typeof error !== "string") {
+    return new Problem(`Error ${status}: a proxy in front of the server ${proxyAdvice(status, body)}`, null, status);
+  }
+  if (status !== 401) return new Problem(error, field, status);
+  const cause = access.key ? "That API key is wrong." : "This server needs an API key.";
+  return new Problem(`${cause} Enter the key at the top of the page.`, null, status);
+}
+
+export async function send(path, { body, headers, signal } = {}) {
+  const { key } = access;
+  // A header holds bytes, one to a character.
+  const authorization = key && { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` };
   const method = body === undefined ? "GET" : "POST";
-  const response = await fetch(path, { method, body, headers: { ...headers, ...authorization } });
+  const request = { method, body, signal, cache: "no-store", headers: { ...headers, ...OWN_PAGE, ...authorization } };
+  const response = await fetch(path, request).catch(() => {
+    throw new Problem("The server does not answer. Check that tensorserve is running and can be reached, then try again.");
+  });
   if (response.ok) return response;
-  const { error, field } = await response.json();
-  throw Object.assign(new Error(error), { field, status: response.status });
+  const problem = await refusal(response, body);
+  if (response.status === 401 && key === access.key) {
+    access.dispatchEvent(new CustomEvent("refused", { detail: problem }));
+  }
+  throw problem;
 }
 
-/** `call` has a path, and either `json` text or a `body` with its `file`, `type`, `accept` and `saveAs`. */
-export async function perform(call) {
-  const start = performance.now();
-  const response = await send(call.path, { body: call.json ?? call.body, headers: headersOf(call) });
-  const blob = await response.blob();
-  const compute = response.headers.get("Server-Timing").match(/compute;dur=([\d.]+)/)[1];
-  const timing = `${(performance.now() - start).toFixed(0)} ms, of which ${compute} ms computing`;
-  return { blob, timing, headers: response.headers };
+export async function fetchJson(path, request) {
+  return (await send(path, request)).json().catch(() => {
+    throw new Problem("The answer is not tensorserve's, or was cut short. If a proxy wants a login, reload the page.");
+  });
 }
 
-export const withQuery = (path, values) =>
-  Object.keys(values).length ? `${path}?${new URLSearchParams(values)}` : path;
+export const cutShort = () =>
+  new Problem("The answer was cut short. The server stopped, failed or ran out of time; its log says which.");
 
-const headersOf = (call) =>
-  call.json ? { "Content-Type": "application/json" } : { "Content-Type": call.type, Accept: call.accept };
-
-const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-const urlOf = (call) => new URL(call.path, location.href).href;
-
-export function asCurl(call) {
-  const parts = [`curl ${shellQuoted(urlOf(call))}`];
-  if (key) parts.push('-H "Authorization: Bearer $TENSORSERVE_API_KEY"');
-  if (call.json) return [...parts, `-d ${shellQuoted(call.json)}`].join(" \\\n  ");
-  for (const [name, value] of Object.entries(headersOf(call))) parts.push(`-H '${name}: ${value}'`);
-  parts.push(`--data-binary ${shellQuoted(`@${call.file}`)} -o ${call.saveAs}`);
-  return parts.join(" \\\n  ");
+export async function* chunksOf(response) {
+  const reader = response.body.getReader();
+  for (;;) {
+    const { done, value } = await reader.read().catch(() => Promise.reject(cutShort()));
+    if (done) return;
+    yield value;
+  }
 }
 
-export function asPython(call) {
-  const text = JSON.stringify;
-  const headers = Object.entries(headersOf(call)).map(([name, value]) => `${text(name)}: ${text(value)}`);
-  if (key) headers.push('"Authorization": "Bearer " + os.environ["TENSORSERVE_API_KEY"]');
-  return [
-    `import ${key ? "os, " : ""}httpx`,
-    "response = httpx.post(",
-    `    ${text(urlOf(call))},`,
-    `    content=${call.json ? text(call.json) : `open(${text(call.file)}, "rb").read()`},`,
-    `    headers={${headers.join(", ")}},`,
-    "    timeout=None,",
-    ").raise_for_status()",
-    call.json ? "print(response.json())" : `open(${text(call.saveAs)}, "wb").write(response.content)`,
-  ].join("\n");
+function queryOf(parameters) {
+  const pairs = Object.entries(parameters).map(([name, json]) => {
+    const text = json.startsWith('"') ? JSON.parse(json) : json.replace(/^\[(.*,.*)\]$/, "$1").replaceAll(" ", "");
+    return [name, text];
+  });
+  return pairs.length ? `?${new URLSearchParams(pairs)}`.replaceAll("%2C", ",") : "";
+}
+
+export const jsonObject = (members) =>
+  `{${Object.entries(members).map(([name, json]) => `${JSON.stringify(name)}: ${json}`).join(", ")}}`;
+
+/**
+ * The HTTP request of a call, which is { path, parameters, accept, saveAs } with `tensors` or a `file`.
+ * Parameters and tensors are JSON texts by name, since JavaScript would round large integers.
+ * A file is { name, type, blob }, with a `source` path if the server has it.
+ */
+export function requestOf({ path, parameters, tensors, file, accept }) {
+  return {
+    url: new URL(file ? path + queryOf(parameters) : path, location.href).href,
+    headers: { "Content-Type": file?.type ?? JSON_TYPE, Accept: accept },
+    body: file?.blob ?? jsonObject({ ...tensors, ...parameters }),
+  };
 }

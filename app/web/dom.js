@@ -6,35 +6,42 @@ export function element(tag, attributes = {}, ...children) {
   return made;
 }
 
-export const figure = (caption, content) =>
-  element("figure", {}, element("figcaption", {}, caption), content);
+export const figure = (caption, ...content) =>
+  element("figure", {}, element("figcaption", {}, caption), ...content);
 
 export const code = (text) => element("pre", { tabindex: 0 }, text);
 
-const COLOURS = [[13, 8, 66], [94, 23, 140], [190, 56, 112], [245, 130, 58], [250, 240, 120]];
+/** The server's descriptions mark code with backticks. */
+export const prose = (text) => text.split("`").map((part, i) => (i % 2 ? element("code", {}, part) : part));
 
-export function finiteRange(values) {
-  let [low, high] = [Infinity, -Infinity];
-  for (const value of values) {
-    if (Number.isFinite(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
-  }
-  return [low, high];
+export const button = (label, onclick) =>
+  Object.assign(element("button", { type: "button", class: "quiet" }, label), { onclick });
+
+export function select(names, value = names[0]) {
+  const options = names.map((name) => element("option", { value: name }, name));
+  return Object.assign(element("select", {}, ...options), { value });
 }
 
-/** Draw valueAt(row, column). What is not finite stays transparent. */
-export function heatMap(label, rows, columns, valueAt, [low, high]) {
-  // Browsers draw nothing on a canvas that is too large.
-  const [height, width] = [rows, columns].map((size) => Math.max(1, Math.min(size, 4096)));
-  const canvas = element("canvas", { width, height, role: "img", "aria-label": label });
-  const image = new ImageData(width, height);
-  for (let pixel = 0; pixel < width * height; pixel++) {
-    const row = Math.floor((Math.floor(pixel / width) * rows) / height);
-    const value = valueAt(row, Math.floor(((pixel % width) * columns) / width));
-    if (!Number.isFinite(value)) continue;
-    const place = Math.min(Math.max((value - low) / (high - low || 1), 0), 0.999) * 4;
-    const [from, to] = COLOURS.slice(Math.floor(place));
-    image.data.set([...from.map((part, i) => part + (to[i] - part) * (place % 1)), 255], 4 * pixel);
-  }
-  canvas.getContext("2d").putImageData(image, 0, 0);
-  return canvas;
+export function table(headings, rows) {
+  const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
+  const made = element("table", {}, row("th", headings), ...rows.map((cells) => row("td", cells)));
+  return element("div", { class: "scrolls" }, made);
+}
+
+/** Replacing what has not changed would drop the focus and the selection. */
+export function update(parent, ...children) {
+  const next = element("div", {}, ...children);
+  if (next.innerHTML !== parent.innerHTML) parent.replaceChildren(...next.childNodes);
+}
+
+export function copyable(label, text) {
+  const block = code(text);
+  const copy = button("Copy", async () => {
+    getSelection().selectAllChildren(block);
+    // Pages on plain HTTP have no navigator.clipboard.
+    const copied = await (navigator.clipboard?.writeText(text).then(() => true, () => false) ?? document.execCommand("copy"));
+    copy.textContent = copied ? "Copied" : "Selected: copy it by hand";
+    setTimeout(() => (copy.textContent = "Copy"), 3000);
+  });
+  return element("figure", { class: "copyable" }, element("figcaption", {}, label, copy), block);
 }

@@ -1,47 +1,78 @@
-import { send, withQuery } from "./api.js";
-import { element, figure, finiteRange, heatMap } from "./dom.js";
-import { NPY, readNpy, writeNpy } from "./npy.js";
-import { Panel } from "./panel.js";
+// Pooling, with each plane of the output beside the planes of the input that its window covers.
+import { NPY } from "./api.js";
+import { element, figure } from "./dom.js";
+import { finiteRange, lastAxes, plane, scale, slider, sliders } from "./pictures.js";
+import { isDrawable, showAnswer, tensorTitle, tensorView } from "./results.js";
+import { readNpy, shapeText } from "./tensors.js";
 
-/** Noisy shells around the centre, which pooling visibly smooths. */
-function sampleVolume(depth = 24, side = 64) {
-  const data = Float32Array.from({ length: depth * side * side }, (_, i) => {
-    const [d, h, w] = [Math.floor(i / side ** 2), Math.floor(i / side) % side, i % side];
-    const radius = Math.hypot(2 * d - depth, h - side / 2, w - side / 2);
-    return Math.cos(radius / 2.5) * Math.exp(-radius / 30) + 0.7 * ((Math.sin(i * 12.9898) * 43758.5453) % 1);
+const sample = { name: "tensorserve-volume.npy", source: "static/volume.npy" };
+
+const nth = (numbers, position) => [numbers].flat().at(position % [numbers].flat().length);
+const sliding = (kernel, stride, before) => (at) => [at * stride - before, at * stride - before + kernel];
+
+/** Like the next, this maps each pooled axis to a function from an output index to its window's start and stop. */
+function poolWindows({ kernel_size, stride = kernel_size, padding = 0, output_size, axes }, from, to) {
+  const pooled = axes === undefined ? (kernel_size ?? output_size).map((_, i, sizes) => i - sizes.length) : [axes].flat();
+  const entries = pooled.map((given, i) => {
+    const axis = (given + from.length) % from.length;
+    const adaptive = (at) => [Math.floor((at * from[axis]) / to[axis]), Math.ceil(((at + 1) * from[axis]) / to[axis])];
+    return [axis, output_size ? adaptive : sliding(nth(kernel_size, i), nth(stride, i), nth(padding, i))];
   });
-  return writeNpy([1, depth, side, side], data);
+  return new Map(entries);
 }
 
-/** The slice of the first volume at a share of its depth. */
-function slice(label, { shape, data }, share, range) {
-  const [depth, height, width] = shape.slice(-3);
-  const index = Math.min(depth - 1, Math.floor(share * depth));
-  const caption = `${label} ${shape.join("×")}, slice ${index}`;
-  return figure(caption, heatMap(caption, height, width, (h, w) => data[(index * height + h) * width + w], range));
-}
-
-export function poolingPanel(operation) {
-  const sample = sampleVolume();
-  const panel = new Panel("avg_pool3d", operation, async () => {
-    const body = upload.files[0] ?? sample;
-    const path = withQuery("v1/avg_pool3d", panel.values());
-    const pooled = await panel.call({ path, body, file: body.name ?? "volume.npy", type: NPY, accept: NPY, saveAs: "pooled.npy" });
-    const plain = await send("v1/avg_pool3d", { body, headers: { "Content-Type": NPY, Accept: NPY } });
-    const [input, output] = await Promise.all([readNpy(await plain.blob()), readNpy(pooled.blob)]);
-    const range = finiteRange(input.data);
-    const pair = element("div", { class: "pair" });
-    const depth = element("input", { type: "range", min: 0, max: input.shape.at(-3) - 1, value: input.shape.at(-3) >> 1 });
-    depth.oninput = () => {
-      const share = (depth.valueAsNumber + 0.5) / input.shape.at(-3);
-      pair.replaceChildren(slice("Input", input, share, range), slice("Output", output, share, range));
-    };
-    depth.oninput();
-    return [pair, element("label", {}, "Depth", depth)];
+function volumeWindows({ kernel_size = 1, stride = 1, padding = 0, pad_mode, extra_depth_pad }, from, to) {
+  const entries = [0, 1, 2].map((i) => {
+    const [axis, kernel, step] = [from.length - 3 + i, nth(kernel_size, i), nth(stride, i)];
+    const lacking = Math.max((to[axis] - 1) * step + kernel - from[axis], 0);
+    const front = Number(i === 0 && extra_depth_pad === "front");
+    return [axis, sliding(kernel, step, pad_mode === "same" ? (lacking + front) >> 1 : nth(padding, i))];
   });
-  const link = element("a", { href: URL.createObjectURL(sample), download: "volume.npy" }, "volume.npy");
-  const help = element("span", {}, "A .npy of (N, C, D, H, W) or (C, D, H, W). Without one, the sample ", link, ".");
-  const upload = panel.addField("x", element("input", { type: "file", accept: ".npy" }), help);
-  panel.addParameters({ kernel_size: 3, stride: 2 });
-  return panel;
+  return new Map(entries);
 }
+
+function comparison(input, output, windows) {
+  const pooled = [...windows.keys()].sort((a, b) => a - b);
+  const axes = pooled.length > 1 ? pooled.slice(-2) : lastAxes(input.shape);
+  // At most three axes are pooled, so at most one of them lies outside the plane.
+  const depth = pooled.find((axis) => !axes.includes(axis));
+  const index = output.shape.map((length, axis) => (axis === depth ? length >> 1 : 0));
+  const range = finiteRange(input, output);
+  const [left, right, covered] = [element("div"), element("div"), element("div", { class: "window" })];
+
+  function draw() {
+    const drawInput = (at) => left.replaceChildren(plane("x", input, index.map((i, axis) => (axis === depth ? at : i)), axes, range));
+    right.replaceChildren(plane("output", output, index, axes, range));
+    if (depth === undefined) return drawInput();
+    const [start, stop] = windows.get(depth)(index[depth]);
+    const [first, last] = [Math.max(start, 0), Math.min(stop, input.shape[depth]) - 1];
+    const words = `On axis ${depth}, output slice ${index[depth]} comes from`;
+    if (first > last) {
+      left.replaceChildren();
+      return covered.replaceChildren(`${words} padding alone.`);
+    }
+    const middle = (first + last) >> 1;
+    const within = slider("In the window", last - first + 1, middle - first, (at) => drawInput(first + at));
+    covered.replaceChildren(...(first < last ? [within, `${words} input slices ${first} to ${last}.`] : [`${words} input slice ${first}.`]));
+    drawInput(middle);
+  }
+
+  draw();
+  const caption = `${tensorTitle("output", output)}, from ${input.dtype} ${shapeText(input.shape)}`;
+  const pair = element("div", { class: "pair" }, left, right);
+  return figure(caption, pair, scale(range), ...sliders(output.shape, index, axes, draw), covered);
+}
+
+const performWith = (windowsOf) => async (run, call) => {
+  if (call.file?.type !== NPY) return showAnswer(run, call);
+  const sent = await call.file.blob.arrayBuffer();
+  return showAnswer(run, call, (name, output) => {
+    const input = readNpy(sent);
+    if (!isDrawable(input) || !isDrawable(output)) return tensorView(name, output);
+    const parameters = Object.fromEntries(Object.entries(call.parameters).map(([key, json]) => [key, JSON.parse(json)]));
+    return comparison(input, output, windowsOf(parameters, input.shape, output.shape));
+  });
+};
+
+export const pool = { sample, example: { kernel_size: [3, 3, 3], stride: 2 }, perform: performWith(poolWindows) };
+export const avgPool3d = { sample, example: { kernel_size: 3, stride: 2 }, perform: performWith(volumeWindows) };

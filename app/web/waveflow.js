@@ -1,35 +1,20 @@
-import { send, withQuery } from "./api.js";
-import { element, figure, finiteRange, heatMap } from "./dom.js";
-import { NPY, readNpy } from "./npy.js";
-import { Panel } from "./panel.js";
+// Synthesis, which on this page also takes a recording and makes its mel first.
+import { NPY, Problem } from "./api.js";
+import { planes } from "./pictures.js";
+import { player, showAnswer } from "./results.js";
+import { readNpy } from "./tensors.js";
 
-export function waveflowPanel(operation) {
-  let urls = [];
-  const panel = new Panel("synthesize", operation, async () => {
-    const body = upload.files[0] ?? (await (await send("static/sample.wav")).blob());
-    const model = `v1/models/${encodeURIComponent(voice.value || "waveflow")}`;
-    const file = body.name ?? "sample.wav";
-    const mel = await panel.call({ path: `${model}/mel`, body, file, type: "audio/*", accept: NPY, saveAs: "mel.npy" });
-    const call = { path: withQuery(`${model}/synthesize`, panel.values()), body: mel.blob, file: "mel.npy", type: NPY, accept: "audio/wav", saveAs: "result.wav" };
-    const speech = await panel.call(call);
-    call.path = withQuery(`${model}/synthesize`, { ...panel.values(), seed: speech.headers.get("Tensorserve-Seed") });
-
-    const { shape: [bands, frames], data } = await readNpy(mel.blob);
-    const caption = `Mel spectrogram, ${bands} bands by ${frames} frames`;
-    const picture = heatMap(caption, bands, frames, (row, frame) => data[(bands - 1 - row) * frames + frame], finiteRange(data));
-    picture.className = "spectrogram";
-    urls.forEach(URL.revokeObjectURL);
-    urls = [body, speech.blob].map(URL.createObjectURL);
-    const players = ["Original", "Result"].map((label, i) =>
-      figure(label, element("audio", { controls: "", src: urls[i], "aria-label": label })),
-    );
-    return [figure(caption, picture), element("div", { class: "pair" }, ...players)];
-  });
-  const link = element("a", { href: "static/sample.wav", download: "" }, "sample.wav");
-  const help = element("span", {}, "WAV, FLAC, OGG or MP3, to turn into a mel and back. Without one, ", link, ".");
-  const upload = panel.addField("audio", element("input", { type: "file", accept: "audio/*" }), help);
-  const voice = panel.addField("model", element("select"), "A WaveFlow model.");
-  panel.addParameters({}, ["mel", "z", "stream"]);
-  panel.offer = (names) => voice.replaceChildren(...names.map((name) => element("option", {}, name)));
-  return panel;
+async function perform(run, call) {
+  const { file } = call;
+  if (!file?.type.startsWith("audio/")) return showAnswer(run, call);
+  if (call.parameters.mel_scale) {
+    throw new Problem("mel_scale describes a mel that you give. With a recording, leave it at ln.", "mel_scale");
+  }
+  const name = run.nameFor({ file, accept: NPY }, "mel");
+  const blob = await run.call({ path: call.path.replace(/\w+$/, "mel"), parameters: {}, file, accept: NPY, saveAs: name });
+  run.show(planes("mel", readNpy(await blob.arrayBuffer()), true), player("Original", run.urlOf(file.blob)));
+  return showAnswer(run, { ...call, file: { name, type: NPY, blob } });
 }
+
+const sample = { name: "tensorserve-sample.wav", source: "static/sample.wav" };
+export const synthesize = { sample, hears: true, example: { stream: true }, perform };
