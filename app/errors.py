@@ -69,6 +69,15 @@ _KINDS: dict[type[BaseException], tuple[int, str]] = {
 }
 
 
+def release_frames(error: BaseException | None) -> None:
+    """An error that has been answered is often in a cycle with its frames, which would keep the
+    request's tensors until the next full collection."""
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        error.__traceback__, error = None, error.__context__
+
+
 def _text(value: str) -> str:
     # A caller's text may hold lone surrogates, which neither JSON nor protobuf can.
     return value.encode(errors="replace").decode()

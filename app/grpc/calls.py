@@ -10,7 +10,7 @@ from grpc.aio import ServicerContext
 from tensorserve.access import authorize, request_id
 from tensorserve.dataplane.inference import Inference
 from tensorserve.dataplane.plane import DataPlane
-from tensorserve.errors import Failure, describe_failure
+from tensorserve.errors import Failure, describe_failure, release_frames
 from tensorserve.protocol.codec import INVALID_STATUS
 
 T = TypeVar("T")
@@ -59,6 +59,7 @@ class Rpc:
         if not (self.inference and self.inference.failure):
             self.plane.record_failure(failure, error, self.request_id)
         self.log(failure)
+        release_frames(error)
         return failure
 
     def log(self, failure: Failure | None = None) -> None:

@@ -8,7 +8,6 @@ from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Lifespan
 
 from tensorserve.dataplane.plane import DataPlane
@@ -78,7 +77,7 @@ def application(plane: DataPlane, lifespan: Lifespan[FastAPI] | None = None) -> 
         lifespan=lifespan,
         telemetry={"tracing": otel, "metrics": False, "logs": False, "auto_configure": otel},
     )
-    app.mount("/static", StaticFiles(directory=pages.WEB, follow_symlink=True))
+    app.mount("/static", pages.PageFiles())
     # FastAPI would add five layers for errors that are ours to answer, and slow every call.
     app.middleware_stack = _stack(app.router, plane)
     app.openapi = cache(lambda: openapi.document(app.routes))  # type: ignore[method-assign]

@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tensorserve.errors import DisconnectedError, Failure, describe_failure
+from tensorserve.errors import DisconnectedError, Failure, describe_failure, release_frames
 from tensorserve.http.exchange import JSON, SCOPE_KEY, Exchange
 
 _HEADERS = {
@@ -32,13 +32,13 @@ class ErrorReplies:
                 raise
             exchange: Exchange = scope[SCOPE_KEY]
             exchange.failure = failure = _describe(error, exchange)
+            release_frames(error)
             headers = getattr(error, "headers", None) or _HEADERS.get(failure.status)
             if exchange.status:
                 if isinstance(error, DisconnectedError):
                     return
                 message = f"request {exchange.request_id} was cut short: {failure.message}"
                 raise BrokenResponseError(message) from None
-        # Outside the handler, where the error's frames no longer keep the request's tensors.
         body = orjson.dumps({"error": failure.message, "field": failure.field})
         await Response(body, failure.status, headers, JSON)(scope, receive, send)
 

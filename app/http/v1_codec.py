@@ -189,6 +189,8 @@ class V1Codec(HttpCodec):
             return Reply([wav_bytes(audio.ravel(), job.scalars["sample_rate"])], WAV)
         if any(array.dtype.hasobject for array in results.values()):
             raise InvalidValueError("strings cannot be written as .npy without pickle; accept JSON")
+        widened = [array for array in results.values() if array.dtype.kind == "V"]
+        self._inference.reserve(sum(2 * array.nbytes for array in widened))
         if self._wanted == NPY:
             return Reply(npy.write_npy(next(iter(results.values()))), NPY)
         self._inference.reserve(sum(array.nbytes for array in results.values()))
