@@ -10,13 +10,17 @@ import typer
 
 from tensorserve.models.waveflow import storage
 from tensorserve.models.waveflow.config import WaveFlowConfig
-from tools.train_voice import CHECKPOINT
+from tools.voice_training import CHECKPOINT
+
+
+def export(run: Path, model: Path) -> Path:
+    state = torch.load(run / CHECKPOINT, map_location="cpu")
+    weights = {name: tensor.numpy() for name, tensor in state["network"].items()}
+    return storage.write(model, WaveFlowConfig.model_validate_json(state["config"]), weights)
 
 
 def main(run: Path, model: Path) -> None:
-    state = torch.load(run / CHECKPOINT, map_location="cpu")
-    weights = {name: tensor.numpy() for name, tensor in state["network"].items()}
-    print(storage.write(model, WaveFlowConfig.model_validate_json(state["config"]), weights))
+    print(export(run, model))
 
 
 if __name__ == "__main__":

@@ -1,17 +1,21 @@
 """A folder of speech as training examples."""
 
 import random
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tensorserve.kernels.arrays import Array
+from tensorserve.kernels.errors import InvalidValueError
+from tensorserve.kernels.runtime import Runtime, RuntimeConfig
 from tensorserve.models.audio import read_audio
 from tensorserve.models.waveflow.config import AudioConfig
 from tensorserve.models.waveflow.frontend import mel_spectrogram
 
-SUFFIXES = {".wav", ".flac", ".ogg", ".mp3"}
+SUFFIXES = {".wav", ".flac", ".ogg", ".mp3", ".m4a", ".opus", ".webm"}
 
 
 def speech_files(folder: Path, hold_out: int) -> tuple[list[Path], list[Path]]:
@@ -22,18 +26,29 @@ def speech_files(folder: Path, hold_out: int) -> tuple[list[Path], list[Path]]:
     return files[: len(files) - hold_out], files[len(files) - hold_out :]
 
 
-class Corpus:
-    def __init__(self, files: list[Path], config: AudioConfig) -> None:
-        self.hop = config.hop_length
-        self.clips = [mel_spectrogram(*read_audio(file), config) for file in files]
+def _clip(file: Path, config: AudioConfig, runtime: Runtime) -> tuple[Array, Array]:
+    try:
+        return mel_spectrogram(*read_audio(file), config, runtime)
+    except InvalidValueError as error:
+        raise SystemExit(f"{file}: {error}") from None
 
-    def excerpt(self, frames: int, draw: random.Random) -> tuple[Tensor, Tensor]:
+
+class Corpus:
+    def __init__(self, files: list[Path], config: AudioConfig, frames: int) -> None:
+        self.hop, self.frames = config.hop_length, frames
+        # The GPU is left to PyTorch.
+        runtime = Runtime(RuntimeConfig(device="cpu"))
+        self.clips = [_clip(file, config, runtime) for file in files]
+        self._starts = [max(0, mel.shape[1] - frames + 1) for mel, _ in self.clips]
+        self._running_starts = list(accumulate(self._starts))
+
+    def excerpt(self, draw: random.Random) -> tuple[Tensor, Tensor]:
         """A random stretch of mel and its audio; every frame is about equally likely."""
-        starts = [max(0, mel.shape[1] - frames + 1) for mel, _ in self.clips]
-        [index] = draw.choices(range(len(starts)), starts)
+        [index] = draw.choices(range(len(self.clips)), cum_weights=self._running_starts)
         mel, audio = self.clips[index]
-        start = draw.randrange(starts[index])
+        start = draw.randrange(self._starts[index])
+        stop = start + self.frames
         return (
-            torch.from_numpy(np.array(mel[:, start : start + frames])),
-            torch.from_numpy(audio[start * self.hop : (start + frames) * self.hop]),
+            torch.from_numpy(np.array(mel[:, start:stop])),
+            torch.from_numpy(audio[start * self.hop : stop * self.hop]),
         )

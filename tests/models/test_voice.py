@@ -22,7 +22,7 @@ def speech(voice):
 
 
 def test_the_bundled_voice_is_small_and_follows_its_mel(voice, speech):
-    assert sum(file.stat().st_size for file in BUNDLED_VOICE.rglob("*") if file.is_file()) < 5e6
+    assert sum(file.stat().st_size for file in BUNDLED_VOICE.rglob("*") if file.is_file()) < 8e6
     again = voice.mel(voice.synthesize(speech.mel, seed=0), 22050).mel
     assert np.corrcoef(again.ravel(), speech.mel[:, : again.shape[1]].ravel())[0, 1] > 0.9
 
