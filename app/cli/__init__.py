@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line. Each command imports what only it needs, since imports are most of a start."""
 
 import os
 from collections.abc import Iterator
@@ -11,11 +11,8 @@ import typer
 from pydantic import ValidationError
 
 from tensorserve import __version__
-from tensorserve.cli.vocoding import vocode_file
 from tensorserve.kernels.errors import InvalidValueError, TensorserveError
 from tensorserve.loadtest.command import load_test
-from tensorserve.models.repository.catalog import BUILT_IN
-from tensorserve.models.waveflow import importer
 from tensorserve.settings import PREFIX, Settings
 
 app = typer.Typer(
@@ -83,7 +80,6 @@ def serve(
     workers: Annotated[int | None, typer.Option(help="Server processes. Default: 1.")] = None,
 ) -> None:
     """Start the server."""
-    # The web framework takes a while to import, and the other commands do without it.
     from tensorserve import server
 
     options = {
@@ -109,6 +105,9 @@ def import_waveflow(
     model: Annotated[Path, typer.Argument(metavar="REPOSITORY/NAME")],
 ) -> None:
     """Store a PaddleSpeech WaveFlow checkpoint as a new version of a model."""
+    from tensorserve.models.repository.catalog import BUILT_IN
+    from tensorserve.models.waveflow import importer
+
     with _plain_errors():
         if model.name in BUILT_IN:
             raise InvalidValueError(f"{model.name} is the name of a built-in operation")
@@ -132,6 +131,8 @@ def vocode(
     ] = Precision.float32,
 ) -> None:
     """Synthesize a WAV from a mel, or from the mel of an audio file."""
+    from tensorserve.cli.vocoding import vocode_file
+
     with _plain_errors():
         choices = {"mel_scale": mel_scale.value, "precision": precision.value}
         vocode_file(source, target, model, sigma=sigma, seed=seed, **choices)

@@ -33,6 +33,8 @@ _OPTIONS = {
     # Opening a file would otherwise decode some of its video.
     "codec_whitelist": ",".join(_CODECS),
     "max_streams": "64",
+    # A 16-bit WAV would be searched for a disguised stream, which takes longer than reading it.
+    "max_probe_packets": "1",
 }
 _STATE_THEIR_LENGTH = {"aiff", "au", "nistsphere", "wav"}
 

@@ -1,5 +1,6 @@
 """Audio to log-mel, as PaddleSpeech prepares it for WaveFlow."""
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -7,7 +8,7 @@ import soxr
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tensorserve.kernels.arrays import Array
-from tensorserve.kernels.runtime import Graph, Program, Runtime
+from tensorserve.kernels.runtime import Graph, Program, Runtime, Value
 from tensorserve.kernels.runtime.tiles import even_slices
 from tensorserve.models.waveflow.config import AudioConfig
 
@@ -71,21 +72,52 @@ def filter_bank(config: AudioConfig) -> Array:
 
 @lru_cache(maxsize=4)
 def _program(config: AudioConfig) -> Program:
-    """The transform as matrix products, over only the bins that some band uses."""
-    bank = filter_bank(config)
-    bins = np.flatnonzero(bank.any(axis=0))
-    window = np.zeros(config.n_fft)
-    start = (config.n_fft - config.win_length) // 2
+    """The transform as two small matrix products, over only the bins that some band uses.
+
+    This is one step of Cooley and Tukey's. A frame is folded into rows, and the first product
+    transforms each column. Bin k then needs only row k modulo the number of rows, and for a real
+    signal the later rows are the conjugates of the earlier.
+    """
+    bank, size = filter_bank(config), config.n_fft
+    window = np.zeros(size)
+    start = (size - config.win_length) // 2
     window[start : start + config.win_length] = np.hanning(config.win_length + 1)[:-1]
-    angles = 2 * np.pi / config.n_fft * np.outer(np.arange(config.n_fft), bins)
+    rows = max(count for count in range(1, math.isqrt(size) + 1) if size % count == 0)
+    columns, kept = size // rows, rows // 2 + 1
+
+    down = np.exp(-2j * np.pi / rows * np.outer(np.arange(kept), np.arange(rows)))
+    first = np.stack([down.real, down.imag], axis=1).reshape(2 * kept, rows)
+    # Bin -k has the magnitude of bin k, and one of the two lies in a row that is kept.
+    used = np.flatnonzero(bank.any(axis=0))
+    signed = np.where(used % rows < kept, used, -used)
+    by_row = [signed[signed % rows == row] for row in range(kept)]
+    widest = max(1, *map(len, by_row))
+    across = np.zeros((kept, 2 * columns, widest), complex)
+    bands = np.zeros((kept, widest, config.n_mels))
+    for row, bins in enumerate(by_row):
+        turns = np.exp(-2j * np.pi / size * np.outer(np.arange(columns), bins))
+        across[row, :, : len(bins)] = np.concatenate([turns, 1j * turns])
+        bands[row, : len(bins)] = bank[:, abs(bins)].T
 
     graph = Graph()
-    frames = graph.input()
+
+    def reshaped(value: Value, *shape: int) -> Value:
+        return graph.op("Reshape", value, graph.constant(shape, np.int64))
+
+    frames = graph.op("Mul", graph.input(), graph.constant(window, np.float32))
+    folded = graph.op(
+        "MatMul", graph.constant(first, np.float32), reshaped(frames, -1, rows, columns)
+    )
+    folded = graph.op("Transpose", reshaped(folded, -1, kept, 2 * columns), perm=[1, 0, 2])
     squares = []
-    for basis in (np.cos(angles), np.sin(angles)):
-        part = graph.op("MatMul", frames, graph.constant(window[:, None] * basis, np.float32))
+    for basis in (across.real, across.imag):
+        part = graph.op("MatMul", folded, graph.constant(basis, np.float32))
         squares.append(graph.op("Mul", part, part))
-    magnitude = graph.op("Sqrt", graph.op("Add", *squares))
-    mel = graph.op("MatMul", magnitude, graph.constant(bank[:, bins].T, np.float32))
+    magnitude = graph.op("Transpose", graph.op("Sqrt", graph.op("Add", *squares)), perm=[1, 0, 2])
+    mel = graph.op(
+        "MatMul",
+        reshaped(magnitude, -1, kept * widest),
+        graph.constant(bands.reshape(kept * widest, -1), np.float32),
+    )
     floored = graph.op("Max", mel, graph.constant(MEL_FLOOR, np.float32))
     return graph.finish(graph.op("Log", floored))

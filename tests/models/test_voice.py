@@ -5,6 +5,8 @@ from tensorserve import WaveFlow
 from tensorserve.kernels.errors import InvalidValueError
 from tensorserve.kernels.runtime import get_runtime, use_runtime
 from tensorserve.models.audio import read_audio
+from tensorserve.models.waveflow.config import AudioConfig
+from tensorserve.models.waveflow.frontend import filter_bank, mel_spectrogram
 from tensorserve.models.waveflow.mel_scales import natural_log
 from tensorserve.models.waveflow.model import BUNDLED_VOICE
 from tests.makers import DATA, decibels, random_mel
@@ -110,3 +112,19 @@ def test_natural_logarithms_from_other_tools_are_taken_as_they_are(speech):
     drawn = [random_mel(2000), draw.random((80, 9)), draw.normal(size=(80, 9)), np.zeros((80, 9))]
     for mel in [power, power + 2 * np.log(32768) + 6, *floored, *drawn]:
         np.testing.assert_array_equal(natural_log(mel[None], "ln")[0], mel)
+
+
+@pytest.mark.parametrize(
+    ("n_fft", "win_length", "fmax"),
+    [(1024, 1024, 8000), (2048, 1200, None), (400, 400, None), (441, 300, 7600), (257, 257, None)],
+)
+def test_the_front_end_equals_numpys_transform_at_any_length(speech, n_fft, win_length, fmax):
+    config = AudioConfig(n_fft=n_fft, win_length=win_length, fmax=fmax, n_mels=40)
+    audio = speech.audio[:51200]
+    mel, _ = mel_spectrogram(audio, 22050, config, get_runtime().host)
+    padded = np.pad(audio, ((n_fft - 256) // 2, (n_fft - 255) // 2), "reflect").astype(float)
+    frames = np.lib.stride_tricks.sliding_window_view(padded * 0.999 / abs(audio).max(), n_fft)
+    spare = n_fft - win_length
+    window = np.pad(np.hanning(win_length + 1)[:-1], (spare // 2, spare - spare // 2))
+    expected = filter_bank(config) @ abs(np.fft.rfft(frames[::256] * window)).T
+    np.testing.assert_allclose(mel, np.log(np.maximum(expected, 1e-5)), 0, 1e-3)
