@@ -21,7 +21,9 @@ def requests_per_second(
             )
             body = f'io.open("{number}", "rb"):read("*a")'
             script.append(f'made[{number + 1}] = wrk.format("POST", nil, {{{headers}}}, {body})')
-        script += ["end", "function request() turn = turn % #made + 1; return made[turn] end"]
+        # wrk fails to connect while many files are open, and the collector closes them.
+        script += ["collectgarbage() end"]
+        script += ["function request() turn = turn % #made + 1; return made[turn] end"]
         Path(folder, "post.lua").write_text("\n".join(script))
         options = f"-t1 -c{connections} -d{seconds}s --timeout 30s -s post.lua".split()
         report = subprocess.check_output(["wrk", *options, url], cwd=folder, text=True)

@@ -36,7 +36,9 @@ def _as_case(page):
     return pytest.param(page, id=page.name, marks=[pytest.mark.extended] * downloads)
 
 
-@pytest.mark.parametrize("page", [_as_case(page) for page in PAGES if EXAMPLE.search(page.read_text())])
+@pytest.mark.parametrize(
+    "page", [_as_case(page) for page in PAGES if EXAMPLE.search(page.read_text())]
+)
 def test_examples_run_and_print_what_is_shown(page, folder, server):
     if "curl " in page.read_text() and not shutil.which("curl"):
         pytest.skip("needs curl")

@@ -31,7 +31,9 @@ def test_more_elements_than_simdjson_counts(server, shape):
     data = listed(b"1", count, b"5")
     tensor = b'{"dtype":"float64","shape":%a,"data":%b}' % (shape, data)
     assert output(server, v1(equation, tensor))["data"] == count + 4
-    assert output(server, v2("einsum", "FP64", shape, data, equation=equation))["data"] == [count + 4]
+    assert output(server, v2("einsum", "FP64", shape, data, equation=equation))["data"] == [
+        count + 4
+    ]
 
 
 def test_millions_of_rows_with_one_nan(server):
