@@ -170,7 +170,11 @@ export class Form {
     const accept = FORMATS[this.#fields.get(FORMAT)?.control.value] ?? this.#suitableFormat(hasFile);
     // Only audio and text come in pieces.
     if (accept !== WAV && !this.givesText) delete parameters.stream;
-    return { parameters, accept, ...(hasFile ? { file: await this.#file(chosen, signal) } : { tensors }) };
+    if (!hasFile) return { parameters, accept, tensors };
+    const file = await this.#file(chosen, signal);
+    // A recording brings its own.
+    if (file.type.startsWith("audio/")) delete parameters.sample_rate;
+    return { parameters, accept, file };
   }
 
   clearErrors() {

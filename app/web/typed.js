@@ -1,7 +1,8 @@
 // Turning what people type or paste into JSON text: JSON itself, Python's lists, and what NumPy prints.
 import { Problem } from "./api.js";
 
-const TOKEN = /"(?:[^"\\\n]|\\["\\/bfnrt]|\\u[\da-fA-F]{4})*"|[[\](){}:]|\n|[^\s,[\](){}:]+/g;
+const STRING = /"(?:[^"\\\0-\x1f]|\\["\\/bfnrt]|\\u[\da-fA-F]{4})*"/;
+const TOKEN = new RegExp(String.raw`${STRING.source}|[[\](){}:\n]|[^\s,[\](){}:]+`, "g");
 const NUMBER = /^([+-]?)(?=\.?\d)0*(\d*)(?:(\.)(\d*))?(e[+-]?\d+)?$/i;
 const WORDS = new Map(Object.entries({ nan: "NaN", inf: "Infinity", infinity: "Infinity" }));
 const CLOSERS = new Map(["[]", "()", "{}"].map((pair) => [...pair]));
@@ -17,7 +18,7 @@ function scalar(word) {
   if (/^(true|false)$/i.test(word)) return word.toLowerCase();
   const special = WORDS.get(word.toLowerCase().replace(/^[+-]/, ""));
   if (special) return `"${word[0] === "-" && special !== "NaN" ? "-" : ""}${special}"`;
-  return /^".*"$/.test(word) ? word : null;
+  return word.match(STRING)?.[0] === word ? word : null;
 }
 
 /** The values that stand side by side in `text`. Bare numbers that share a line are one list. */
@@ -39,7 +40,8 @@ export function typedValues(text, field) {
       if (next[0] !== "\n" && !(word === "{" && next[0] === ":")) items.push(value(next));
     }
     if (word !== "{") return listOf(items);
-    if (items.length % 2) refuse(token, "a name in braces has no value");
+    const isPaired = items.length % 2 === 0 && items.every((item, i) => i % 2 || item.startsWith('"'));
+    if (!isPaired) refuse(token, "braces hold names in double quotes, each with its value");
     return `{${items.map((item, i) => (i % 2 ? `: ${item}` : `${i ? ", " : ""}${item}`)).join("")}}`;
   }
 

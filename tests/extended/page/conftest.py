@@ -1,6 +1,7 @@
 """Every test runs in both browsers, behind nginx with a prefix, on a server with a key."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -29,6 +30,8 @@ def write_models(root):
     write_lookup(root / "waits_for_two", waits)
     write_gru(root / "gru")
     write_decoder(root / "writer")
+    (root / "tokens" / "1").mkdir(parents=True)
+    shutil.copy(root / "writer" / "1" / "tokenizer.json", root / "tokens" / "1")
     (root / "broken" / "1").mkdir(parents=True)
     (root / "broken" / "1" / "model.onnx").write_text("not a model")
     steps = [

@@ -66,6 +66,16 @@ def test_typed_values_and_files_give_the_same_exact_numbers(user, tmp_path):
     assert json.loads(user.printed()[0]) == ["<b>é</b>", '"two", 2']
 
 
+def test_a_recording_brings_its_own_rate(user, tmp_path):
+    soundfile.write(tmp_path / "low.flac", np.sin(np.arange(8000) / 5) / 2, 8000)
+    user.open("waveflow")
+    user.page.get_by_role("link", name="mel", exact=True).click()
+    user.run(tmp_path / "low.flac", sample_rate="22050")
+    assert len(np.load(user.save("low.mel.npz", tmp_path))["audio"]) == pytest.approx(
+        22050, abs=600
+    )
+
+
 def test_an_older_version_can_be_chosen(user):
     user.open("versioned")
     user.run(x="[[1, 2]]")

@@ -25,6 +25,8 @@ def test_an_error_shows_at_its_field_as_text(user, tmp_path):
     assert "<b>i" in user.error_at("equation")
     user.run(operands="[1, 2]\n[3, x]")
     assert user.error_at("operands").startswith("Line 2: “x” is not a number.")
+    user.run(operands="{1: 2}")
+    assert user.error_at("operands").startswith("Line 1: braces hold names")
     user.run(operands="[[1, 2]")
     assert user.error_at("operands").startswith("Line 1: a [ is never closed.")
 
