@@ -46,7 +46,7 @@ def test_examples_run_and_print_what_is_shown(page, folder, server):
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     }
     for language, code, shown in EXAMPLE.findall(page.read_text()):
-        code = code.replace("127.0.0.1:8000", server.address).replace("uv run ", "")
+        code = code.replace("127.0.0.1:8000", server.address)
         code = code.replace("127.0.0.1:8001", server.grpc_address)
         strict_curl = 'curl() { command curl -sS --fail-with-body "$@"; }\n'
         command = (
