@@ -57,7 +57,7 @@ class Blocks(NamedTuple):
 def ones(graph: Graph, shape: Shape, dtype: DType) -> Value:
     if math.prod(shape) <= RUNNING_SUM:
         return graph.constant(np.ones(shape), dtype)
-    # Plans are cached, and must not hold a tensor as large as an input.
+    # Plans are cached, and must stay small.
     return graph.op("Expand", graph.constant(1, dtype), graph.constant(shape))
 
 
@@ -73,8 +73,9 @@ def sum_middle(
     """View `x` as (outer, length, inner) and give the sums over `length`.
 
     A product with ones is exact for integers, which ReduceSum saturates, and mostly faster.
+    Integers cannot drift, but in blocks they need ones for one block only.
     """
-    if dtype.kind == "f" and length > longest:
+    if length > longest:
         number, block, padding = _cut_for_sum(length, inner)
         if padding:
             x = _pad_rows(graph, x, length * inner, padding * inner)
@@ -90,9 +91,14 @@ def sum_middle(
     return Tensor(graph.op("MatMul", rows, ones(graph, (length, 1), dtype)), (outer, 1))
 
 
-def sum_is_padded(length: int, inner: int, dtype: DType) -> bool:
+def sum_is_padded(length: int, inner: int) -> bool:
     """Whether `sum_middle` copies its tensor."""
-    return dtype.kind == "f" and length > RUNNING_SUM and _cut_for_sum(length, inner).padding > 0
+    return length > RUNNING_SUM and _cut_for_sum(length, inner).padding > 0
+
+
+def block_sums(length: int, inner: int) -> int:
+    """How many partial sums `sum_middle` holds for each of its results."""
+    return _cut_for_sum(length, inner).number if length > RUNNING_SUM else 0
 
 
 def product_blocks(

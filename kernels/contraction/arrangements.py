@@ -94,7 +94,7 @@ class Pair:
         self._as_stored = among(self.large + without(self.small, self.large), kept)
         self._is_long = sizes[self.summed] > RUNNING_SUM
         # A plain sum in blocks needs ones for one block only.
-        self._is_product = not (only_sums and sizes[self.summed] > DOT_SUM and dtype.kind == "f")
+        self._is_product = not (only_sums and sizes[self.summed] > DOT_SUM)
         self._moves: dict[tuple[str, str, bool], Move] = {}
 
     def cheapest(self) -> list[Choice]:
@@ -175,7 +175,7 @@ class Pair:
         sizes, dtype, length = self.sizes, self.dtype, self.sizes[self.summed]
         if not arrangement.is_matmul:
             inner = sizes["".join(arrangement.left.groups).partition(self.summed)[2]]
-            copied = sum_is_padded(length, inner, dtype) * sizes[self.kept] * length
+            copied = sum_is_padded(length, inner) * sizes[self.kept] * length
             return tuning.BLOCK_NODES * costs.NODE, copied
         rows, columns = sizes.shape(arrangement.product[-2:])
         blocks = product_blocks(
@@ -212,7 +212,7 @@ class Pair:
         time = 0.0 if self.only_sums else costs.NODE * (1 + repeated) + outputs * length * each
         if self.summed:
             outer, _, inner = sizes.shape(order.partition(self.summed))
-            if self._is_long and dtype.kind == "f":
+            if self._is_long:
                 outer, length = outer * length // BLOCK, BLOCK
             time += 2 * costs.NODE + costs.sum_time(outer, length, inner, dtype)
         return time

@@ -11,7 +11,7 @@ from tensorserve.kernels.contraction.plan import ONES, Context, PairStep
 from tensorserve.kernels.runtime import costs
 from tensorserve.kernels.runtime.costs import contraction as tuning
 from tensorserve.kernels.runtime.tiles import even_slices
-from tensorserve.kernels.sums import BLOCK, RUNNING_SUM
+from tensorserve.kernels.sums import BLOCK, RUNNING_SUM, block_sums
 
 
 class Cut(NamedTuple):
@@ -47,8 +47,10 @@ def temporary_bytes(step: PairStep, context: Context) -> int:
     for slot, move in [*moved, (step.slot, choice.product_move)]:
         cast = context.dtypes.get(slot, compute) != compute
         elements += sizes[move.used] * (move.temporaries + cast)
-    if not arrangement.is_matmul and ONES not in step.operands and (summed := step.summed):
-        elements += sizes[step.result + summed]
+    if not arrangement.is_matmul and (summed := step.summed):
+        inner = sizes["".join(arrangement.left.groups).partition(summed)[2]]
+        products = 0 if ONES in step.operands else sizes[summed]
+        elements += sizes[step.result] * (products + block_sums(sizes[summed], inner))
     if arrangement.left.repeated or arrangement.right.repeated:
         elements += sizes["".join(arrangement.left.groups[-2:])]
     return elements * compute.itemsize

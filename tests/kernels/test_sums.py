@@ -5,6 +5,7 @@ import pytest
 
 from tensorserve import einsum
 from tensorserve.kernels import sums
+from tensorserve.kernels.contraction import lowering
 from tensorserve.kernels.runtime import (
     Graph,
     Runtime,
@@ -64,6 +65,40 @@ def test_other_types_do_not_drift(runtime, equation, dtype, tolerance):
 
 def test_twenty_million_rows_do_not_drift(runtime):
     assert_no_drift(runtime, "ij->j", {"i": 20_000_000, "j": 2}, "f4")
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i4", "i8", "u8"])
+@pytest.mark.parametrize("length", [8193, 2**17, 200_003])
+@pytest.mark.parametrize("equation", ["in->", "in->i", "ni->i", "in,in->i"])
+def test_long_integer_sums_are_exact_and_wrap(runtime, equation, length, dtype):
+    rng, limits, sizes = np.random.default_rng(0), np.iinfo(dtype), {"n": length, "i": 2}
+    operands = [
+        rng.integers(limits.min, limits.max, [sizes[c] for c in term], dtype)
+        for term in equation.split("->")[0].split(",")
+    ]
+    with use_runtime(runtime):
+        got = einsum(equation, *operands)
+    np.testing.assert_array_equal(got, np.einsum(equation, *operands), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["?", "i4", "i8", "f4"])
+@pytest.mark.parametrize("equation", ["in->", "in->i", "ni->i", "in,in->i"])
+def test_no_sum_takes_ones_as_long_as_its_input(runtime, monkeypatch, equation, dtype):
+    lengths, ones = [], sums.ones
+
+    def counted(graph, shape, dtype):
+        lengths.append(np.prod(shape))
+        return ones(graph, shape, dtype)
+
+    for module in (sums, lowering):
+        monkeypatch.setattr(module, "ones", counted)
+    # No other test has this length, so no plan is cached.
+    terms, sizes = equation.split("->")[0].split(","), {"n": 600_011, "i": 2}
+    operands = [np.ones([sizes[c] for c in term], dtype) for term in terms]
+    with use_runtime(runtime):
+        got = einsum(equation, *operands)
+    np.testing.assert_array_equal(got, np.einsum(equation, *operands))
+    assert max(lengths, default=0) <= sums.DOT_SUM
 
 
 @pytest.mark.parametrize("on_cpu", [True, False])
