@@ -52,7 +52,8 @@ class Route:
 
     def largest_elements(self) -> int:
         """Padding a long sum adds less than one part in a thousand."""
-        largest = max(*self._context.sizes.shape(tuple(self._terms)), *self.made)
+        factors = tuple([term for step in self.steps for term in step.terms])
+        largest = max(*self._context.sizes.shape(factors), *self.made)
         return largest + largest // 1000
 
     def _held_elements(self) -> int:
