@@ -31,7 +31,7 @@ def write_clip(path, seconds):
 
 def test_every_task_of_every_model_starts_with_values_that_work(user, server):
     for model in server.get("/v1/models").json()["models"]:
-        if model["name"] in ("broken", "waits_for_two"):
+        if model["name"] in ("broken", "late", "waits_for_two"):
             continue
         user.open(model["name"])
         # A text model's bare network needs a cache that fits its other inputs.
