@@ -17,23 +17,31 @@ import numpy as np
 
 from benchmarks.timing import table
 from tensorserve.kernels.runtime.quota import cpu_quota
+from tensorserve.models.tokenizer.tokenizer import read_tokenizer
 from tests.processes import ROOT, free_port, launched, running_server
 from tests.text_exports import optimum_python
 
 FOLDER = ROOT / ".peers" / "distilgpt2"
 PEERS = Path(__file__).parent / "peers" / "text_peers.py"
 CLIENTS = 16
-_rng = np.random.default_rng(0)
-SINGLE = [(_rng.integers(20000, size=32).tolist(), 48) for _ in range(5)]
-MIXED = [
-    (_rng.integers(20000, size=_rng.integers(8, 65)).tolist(), int(_rng.integers(16, 81)))
-    for _ in range(80)
-]
+SINGLE, MIXED = 4, 64
+"""Requests."""
+TEXT = (
+    "The harbour was quiet when the first boats came in, and the men who had waited all night on "
+    "the quay went down to help with the ropes. It had been a poor season. The fish had moved "
+    "north with the warm water, the price of fuel had doubled, and two older captains had already "
+    "sold their licences to a company from the city. Still, nobody spoke of leaving. At the end of "
+    "the street the baker opened her shutters, the school bus turned in the square, and a dog ran "
+    "along the wall after the gulls. By noon the market would be full, and by evening the town "
+    "would have heard the news that the council had kept to itself for almost a year."
+)
+"""Prompts are stretches of it. After random tokens, llama.cpp's server fails on broken UTF-8."""
 METHOD = (
     "New tokens a second, greedy, from distilgpt2 in float32, with the reading of prompts counted. "
-    f"One client sends {len(SINGLE)} prompts of 32 tokens and asks for 48 each. {CLIENTS} clients "
-    f"share {len(MIXED)} requests of 8 to 64 tokens that ask for 16 to 80, timed until the last "
-    "ends. Servers are called over HTTP by clients on the same cores; the libraries in process."
+    f"One client sends {SINGLE} prompts of 32 tokens and asks for 48 each. {CLIENTS} clients "
+    f"share {MIXED} requests of 8 to 64 tokens that ask for 16 to 80, timed until the last "
+    "ends. Servers are called over HTTP by clients on the same cores; the libraries in process. "
+    "llama.cpp has a slot for each client."
 )
 
 
@@ -47,6 +55,19 @@ def prepare() -> tuple[Path, Path | str]:
         create = ["micromamba", "create", "-qy", "-c", "conda-forge", "-p", installed.parents[1]]
         subprocess.run([*create, "llama.cpp=*=cpu*"], check=True)
     return python, llama or installed
+
+
+def workloads() -> tuple[list, list]:
+    """For one client and for many: prompts, each with its count of new tokens."""
+    tokenizer, _ = read_tokenizer(FOLDER / "repository" / "distilgpt2" / "1")
+    ids, rng = tokenizer.encode(TEXT).ids, np.random.default_rng(0)
+    single = [(32, 48)] * SINGLE
+    mixed = rng.integers([8, 16], [65, 81], (MIXED, 2)).tolist()
+    single, mixed = (
+        [(ids[rng.integers(len(ids) - length) :][:length], count) for length, count in sizes]
+        for sizes in (single, mixed)
+    )
+    return single, mixed
 
 
 def _post(port: int, path: str, request: dict) -> bytes:
@@ -80,26 +101,28 @@ def load(ask, requests: list, clients: int) -> tuple[float, list[list[int]]]:
         return time.perf_counter() - start, answers
 
 
-def llama_server(program: Path | str, port: int, *options: str):
+def llama_server(program: Path | str, port: int):
     sizes = {"--threads": cpu_quota(), "--parallel": CLIENTS, "--ctx-size": 256 * CLIENTS}
     command = [program, "-m", FOLDER / "model.gguf", "--port", str(port), "--cache-ram", "0"]
     command += [str(each) for pair in sizes.items() for each in pair]
-    return launched([*command, *options], port, "/health")
+    return launched(command, port, "/health")
 
 
 def run() -> tuple[str, dict[str, float]]:
     python, llama = prepare()
-    runs = {}
+    (alone, mixed), runs = workloads(), {}
+
+    def both(ask):
+        return load(ask, alone, 1), load(ask, mixed, CLIENTS)
+
     with running_server(model_repository=FOLDER / "repository") as server:
         for name, stream in ("tensorserve", False), ("tensorserve, streaming", True):
-            ask = partial(ask_tensorserve, server.port, stream)
-            runs[name] = load(ask, SINGLE, 1), load(ask, MIXED, CLIENTS)
+            runs[name] = both(partial(ask_tensorserve, server.port, stream))
     with llama_server(llama, free_port()) as server:
-        ask = partial(ask_llama, server.port)
-        runs["llama.cpp"] = load(ask, SINGLE, 1), load(ask, MIXED, CLIENTS)
+        runs["llama.cpp"] = both(partial(ask_llama, server.port))
     for name in "Optimum", "CTranslate2":
         command = [python, "-W", "ignore", PEERS, name, FOLDER, str(cpu_quota())]
-        printed = subprocess.check_output(command, input=json.dumps(SINGLE), text=True)
+        printed = subprocess.check_output(command, input=json.dumps(alone), text=True)
         runs[name] = (json.loads(printed.splitlines()[-1]),)
 
     rates = {

@@ -16,8 +16,6 @@ from optimum.exporters.onnx import onnx_export_from_model
 REAL = {
     "distilgpt2": "distilbert/distilgpt2",
     "t5-small": "google-t5/t5-small",
-    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "flan-t5-small": "google/flan-t5-small",
 }
 _SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _GROUPED = {**_SMALL, "num_key_value_heads": 2, "intermediate_size": 48}
