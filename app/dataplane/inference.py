@@ -12,15 +12,9 @@ from tensorserve.dataplane.lanes import LONG_WORK, SHORT_WORK, run_as_request
 from tensorserve.dataplane.mailbox import Mailbox
 from tensorserve.dataplane.ticket import Ticket
 from tensorserve.dataplane.visit import Visit
-from tensorserve.errors import (
-    BusyError,
-)
+from tensorserve.errors import BusyError
 from tensorserve.kernels.budget import current_budget
-from tensorserve.kernels.errors import (
-    DeviceMemoryError,
-    LimitError,
-    ModelFaultError,
-)
+from tensorserve.kernels.errors import DeviceMemoryError, LimitError, ModelFaultError
 from tensorserve.kernels.operation import (
     BRIEF_WORK,
     CallModel,
@@ -34,6 +28,7 @@ from tensorserve.kernels.operation import (
 T = TypeVar("T")
 
 _DEEPEST_PIPELINE = 16
+_STILL_SHORT = SHORT_WORK - 1
 
 _Stages = Iterator[float]
 """Does its work in stages, and yields the length of each, in operations, before it begins."""
@@ -94,7 +89,7 @@ class Inference(Visit):
 
     def _stages(self, codec: Codec[Any]) -> _Stages:
         # Reading is bounded by the limits on sizes, and must not wait behind long jobs.
-        yield min(codec.reading_work, SHORT_WORK)
+        yield min(codec.reading_work, _STILL_SHORT)
         start = time.monotonic()
         call = codec.read()
         self._accept(call)
@@ -145,7 +140,7 @@ class Inference(Visit):
         if size > limit:
             raise LimitError("the result's size in bytes", size, "max_result_bytes", limit)
         self._claim(size)
-        yield min(codec.expect(size), SHORT_WORK)
+        yield min(codec.expect(size), _STILL_SHORT)
         self._write(codec, results)
 
     def _write(self, codec: Codec[Any], results: Results) -> None:

@@ -132,6 +132,21 @@ async def test_a_slow_model_holds_up_neither_short_work_nor_another_model():
 
 
 @synchronous
+async def test_reading_and_writing_wait_behind_no_longer_job(monkeypatch):
+    plane, gate = plane_with(), Gate()
+    busy = [model_of(Job(Cost(work, 0), gate)) for work in (LONG_WORK / 2, LONG_WORK)]
+    waiting = [asyncio.create_task(infer(plane, each)) for each in busy * 2]
+    await until(lambda: gate.entered == 4)
+    monkeypatch.setattr(Direct, "reading_work", LONG_WORK)
+    monkeypatch.setattr(Direct, "expect", lambda *_: LONG_WORK)
+    try:
+        assert await infer(plane, model_of(Job(GUESS, dict)), timeout=10) == {}
+    finally:
+        gate.opened.set()
+        await asyncio.gather(*waiting)
+
+
+@synchronous
 async def test_long_work_has_its_own_threads_and_places():
     plane, gate = plane_with(max_long_requests=3), Gate()
     long = model_of(Job(Cost(LONG_WORK, 0), gate))
