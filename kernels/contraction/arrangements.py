@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensorserve.kernels.arrays import DType
-from tensorserve.kernels.contraction.complex_numbers import Turn
 from tensorserve.kernels.contraction.labels import GAP, Sizes, among, without
-from tensorserve.kernels.contraction.moves import Move, cheapest_move, move_in_graph, turning_move
+from tensorserve.kernels.contraction.moves import Move, cheapest_move, move_in_graph
 from tensorserve.kernels.runtime import Target, costs
 from tensorserve.kernels.runtime.costs import contraction as tuning
 from tensorserve.kernels.sums import BLOCK, DOT_SUM, RUNNING_SUM, product_blocks, sum_is_padded
@@ -80,10 +79,9 @@ class Pair:
         target: Target,
         only_sums: bool = False,
         cut: str = "",
-        turn: Turn | None = None,
     ) -> None:
         self.terms, self.kept, self.sizes = terms, kept, sizes
-        self.target, self.dtype, self.turn = target, dtype, turn
+        self.target, self.dtype = target, dtype
         self.ordered = ordered
         """Whether the result must be stored in the order of `kept`."""
         self.only_sums = only_sums
@@ -157,7 +155,11 @@ class Pair:
 
     def estimate(self, arrangement: Arrangement) -> Choice:
         natural = "".join(arrangement.product)
-        left, right = self._load(arrangement.left), self._load(arrangement.right)
+        left, right = (
+            self._move(term, among("".join(factor.groups), term), storing=False)
+            for factor in (arrangement.left, arrangement.right)
+            for term in [self.terms[factor.operand]]
+        )
         product = self._move(self.kept if self.ordered else natural, natural, storing=True)
         moving = left.nanoseconds + right.nanoseconds + product.nanoseconds
         arithmetic, copied = self._arithmetic_time(arrangement), 0
@@ -214,14 +216,6 @@ class Pair:
                 outer, length = outer * length // BLOCK, BLOCK
             time += 2 * costs.NODE + costs.sum_time(outer, length, inner, dtype)
         return time
-
-    def _load(self, factor: Factor) -> Move:
-        term, turn = self.terms[factor.operand], self.turn
-        used = among("".join(factor.groups), term)
-        if not turn or turn.operand != factor.operand:
-            return self._move(term, used, storing=False)
-        move = turning_move if self.target.tiled else move_in_graph
-        return move(turn.stored, used, self.sizes, self.dtype)
 
     def _move(self, stored: str, used: str, storing: bool) -> Move:
         if not self.target.tiled:

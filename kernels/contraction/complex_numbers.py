@@ -1,33 +1,24 @@
-"""Complex tensors as real ones.
+"""A network of complex tensors as one of real tensors.
 
-A complex array is a real one with one more axis, `PARTS`, of length 2. A product of two is
-x·y = re(x)·y + im(x)·(i·y): a real contraction along a second such axis, `TURNS`, on which x has
-its parts and y is turned by no quarter and by one. A turn only swaps the parts and changes a sign,
-so it is done while a tensor is moved into place. Either factor can be turned, or else their
-product, before it is summed along `TURNS`.
+A complex array is a real one with one more axis, of length 2. Two such axes become one through
+the multiplication table, which joins the network as one more operand.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from tensorserve.kernels.arrays import Array
-from tensorserve.kernels.contraction.labels import PARTS, TURNS, Sizes, without
-from tensorserve.kernels.contraction.moves import copy_into, packed
-from tensorserve.kernels.contraction.order import Network
-from tensorserve.kernels.runtime import Graph, Value
+from tensorserve.kernels.arrays import Array, DType
+from tensorserve.kernels.contraction.labels import unused_labels
+from tensorserve.kernels.contraction.order import Join, Network
+from tensorserve.kernels.runtime.costs import contraction as tuning
+
+_TABLE = np.array([[[1, 0], [0, 1]], [[0, 1], [-1, 0]]])
+"""The parts of the product of 1 or i with 1 or i."""
 
 
-class Turn(NamedTuple):
-    """A factor of a step that is turned on its way in."""
-
-    operand: int
-    """Which of the pair."""
-    stored: str
-    """Its labels in memory. If it has no `TURNS` of its own, that is an axis of size 1 in front."""
-    doubles: bool
-    """Whether it has none."""
+def multiplication_table(dtype: DType) -> Array:
+    return _TABLE.astype(dtype)
 
 
 def as_parts(array: Array) -> Array:
@@ -35,46 +26,34 @@ def as_parts(array: Array) -> Array:
 
 
 def real_network(network: Network, is_complex: Sequence[bool]) -> Network:
-    terms = [term + PARTS * each for term, each in zip(network.terms, is_complex, strict=True)]
-    sizes = network.sizes.replace({PARTS: 2, TURNS: 2})
-    return Network(terms, network.output + PARTS, sizes, network.joins)
+    """Its operands are those of `network` as parts, and then a table for each complex product."""
+    fresh = unused_labels(network.sizes.lengths)
+    parts = [next(fresh) if each else "" for each in is_complex]
+    terms = [term + part for term, part in zip(network.terms, parts, strict=True)]
+    numbers, operands = list(range(len(terms))), len(terms) + sum(is_complex) - 1
+    joins: list[Join] = []
 
+    def add(like: Join, first: int, second: int) -> int:
+        joins.append(like._replace(first=first, second=second))
+        return operands + len(joins) - 1
 
-def turning(terms: tuple[str, str], operand: int, kept: str) -> tuple[tuple[str, str], Turn]:
-    """The real terms whose contraction is that of two complex ones, of which one is turned."""
-    term, other = terms[operand], terms[1 - operand].replace(PARTS, TURNS)
-    # The turned factor is laid out anew. As a matrix it has a 2x2 block for each number.
-    labels = without(term, PARTS)
-    if (front := labels.rstrip(without(labels, kept))) != labels:
-        blocks = front + PARTS + labels[len(front) :] + TURNS
-    else:
-        front = labels.rstrip(kept)
-        blocks = front + TURNS + labels[len(front) :] + PARTS
-    return (other, blocks) if operand else (blocks, other), Turn(operand, TURNS + term, True)
-
-
-def turned(view: Array, labels: str) -> Array:
-    """A row-major copy, in which the second half along `TURNS` is turned."""
-    axes = labels.index(TURNS), labels.index(PARTS)
-    copy = np.empty([2 if axis in axes else n for axis, n in enumerate(view.shape)], view.dtype)
-    order = axes[0], *[axis for axis in range(view.ndim) if axis not in axes], axes[1]
-    source, target = view.transpose(order), copy.transpose(order)
-    if len(source) == 1 and source.ndim > 2 and source.strides[-2] > 2 * source.itemsize:
-        # It is read three times, and reordered only once.
-        source = packed(source)
-    copy_into(target[0], source[0])
-    np.negative(source[-1, ..., 1], out=target[1, ..., 0])
-    np.copyto(target[1, ..., 1], source[-1, ..., 0])
-    return copy
-
-
-def turned_in_graph(graph: Graph, x: Value, turn: Turn, sizes: Sizes) -> Value:
-    """For a device with memory of its own. The labels stay in their order."""
-    outer, _, inner = sizes.shape(turn.stored.partition(TURNS))
-    first = second = x = graph.reshape(x, outer, -1, inner)
-    if not turn.doubles:
-        first, second = graph.slice(x, 1, 0, 1), graph.slice(x, 1, 1)
-    parts = graph.reshape(second, -1, 2, sizes[without(turn.stored, TURNS).partition(PARTS)[2]])
-    swapped = graph.op("Gather", parts, graph.constant([1, 0]), axis=1)
-    second = graph.op("Mul", swapped, graph.constant([[-1], [1]], x.dtype))
-    return graph.concat([first, graph.reshape(second, outer, 1, inner)], 1)
+    for join in network.joins:
+        first, second = numbers[join.first], numbers[join.second]
+        left, right = parts[join.first], parts[join.second]
+        if not (left and right):
+            parts.append(left or right)
+            numbers.append(add(join, first, second))
+            continue
+        parts.append(next(fresh))
+        table = len(terms)
+        # The table doubles one of the three tensors, so it goes with the smallest.
+        if tuning.TABLE_LAST_SHRINKAGE * join.sizes[2] < min(join.sizes[:2]):
+            terms.append(left + right + parts[-1])
+            numbers.append(add(join, add(join, first, second), table))
+            continue
+        if join.sizes[0] < join.sizes[1]:
+            first, second, left, right = second, first, right, left
+        terms.append(right + left + parts[-1])
+        numbers.append(add(join, first, add(join, second, table)))
+    sizes = network.sizes.replace(dict.fromkeys(filter(None, parts), 2))
+    return Network(terms, network.output + parts[-1], sizes, joins)

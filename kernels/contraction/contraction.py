@@ -8,7 +8,11 @@ from typing import TypeAlias
 import numpy as np
 
 from tensorserve.kernels.arrays import FLOAT64, Array, DType, Shape
-from tensorserve.kernels.contraction.complex_numbers import as_parts, real_network
+from tensorserve.kernels.contraction.complex_numbers import (
+    as_parts,
+    multiplication_table,
+    real_network,
+)
 from tensorserve.kernels.contraction.equation import Equation, parse
 from tensorserve.kernels.contraction.labels import Sizes, among, without
 from tensorserve.kernels.contraction.number_types import (
@@ -82,14 +86,20 @@ class Contraction:
         kept = among(equation.output, "".join(self._terms))
         self._network = order_network(self._terms, kept, sizes, path)
         self._dtypes = [each for _, _, each in signature]
+        self._tables: list[Array] | None = None
         if dtype.kind == "c":
-            self._network = real_network(self._network, [each.kind == "c" for each in self._dtypes])
-            self._dtypes = list(map(real_dtype, self._dtypes))
+            self._make_real(compute)
         self._routes: dict[DType, Route] = {}
         self.route = self._route_in(compute)
         elements = sum([math.prod(shape) for shape, _, _ in signature]) + sum(self.route.made)
         self._tries_floats = target.tiled and floats_may_pay(compute, self.route.work, elements)
         self.cost = self._cost(compute, elements)
+
+    def _make_real(self, compute: DType) -> None:
+        is_complex = [each.kind == "c" for each in self._dtypes]
+        self._network = real_network(self._network, is_complex)
+        self._tables = [multiplication_table(compute)] * (sum(is_complex) - 1)
+        self._dtypes = [*map(real_dtype, self._dtypes), *[compute] * len(self._tables)]
 
     def _route_in(self, compute: DType) -> Route:
         if compute not in self._routes:
@@ -112,8 +122,8 @@ class Contraction:
         route, equation = self.route, self.equation
         if not self._are_labelled:
             operands = list(map(labelled_view, operands, equation.inputs, self._terms))
-        if self._dtype.kind == "c":
-            parts = route.run(runtime, list(map(as_parts, operands)))
+        if self._tables is not None:
+            parts = route.run(runtime, [*map(as_parts, operands), *self._tables])
             return parts.view(self._dtype).reshape(self._shape)
         if self._tries_floats:
             terms_in_a_sum = self._network.sizes[without("".join(equation.sizes), equation.output)]

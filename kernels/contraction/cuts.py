@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tensorserve.kernels.arrays import DType
 from tensorserve.kernels.contraction.arrangements import Choice, Pair
-from tensorserve.kernels.contraction.labels import PARTS, TURNS, among, without
+from tensorserve.kernels.contraction.labels import among
 from tensorserve.kernels.contraction.plan import ONES, Context, PairStep
 from tensorserve.kernels.runtime import costs
 from tensorserve.kernels.runtime.costs import contraction as tuning
@@ -51,9 +51,6 @@ def temporary_bytes(step: PairStep, context: Context) -> int:
         inner = sizes["".join(arrangement.left.groups).partition(summed)[2]]
         products = 0 if ONES in step.operands else sizes[summed]
         elements += sizes[step.result] * (products + block_sums(sizes[summed], inner))
-    if step.turn and not context.target.tiled:
-        # The graph holds the turned tensor and the halves from which it was made.
-        elements += 2 * sizes[step.turn.stored]
     if arrangement.left.repeated or arrangement.right.repeated:
         elements += sizes["".join(arrangement.left.groups[-2:])]
     return elements * compute.itemsize
@@ -113,7 +110,7 @@ class CutSearch(NamedTuple):
         factor = _next_factor(math.prod(parts.values()), self.context.target.threads)
         # Every cut through a summed label adds a whole partial result. The room is in elements.
         room = max(max(sizes.shape(step.terms)) * tuning.PARTIAL_SUMS_SHARE, costs.TILE_BYTES)
-        for label in without(step.result + summed, PARTS + TURNS if step.turn else ""):
+        for label in step.result + summed:
             finer = {**parts, label: min(sizes[label], parts.get(label, 1) * factor)}
             partial_sums = math.prod([finer.get(each, 1) for each in summed])
             if finer != parts and (partial_sums == 1 or partial_sums * sizes[step.result] <= room):
@@ -125,9 +122,8 @@ class CutSearch(NamedTuple):
             {c: _longest_part(whole[c], parts[c], c not in step.result) for c in cut}
         )
         sizes, compute, target = context.sizes, context.compute, context.target
-        only_sums = ONES in step.operands
         pair = Pair(
-            step.terms, step.result, True, sizes, compute, target, only_sums, cut, step.turn
+            step.terms, step.result, True, sizes, compute, target, ONES in step.operands, cut
         )
         piece = step._replace(choice=(choice := pair.estimate(step.choice.arrangement)))
         temporary = temporary_bytes(piece, context)

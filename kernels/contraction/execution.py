@@ -9,7 +9,6 @@ import numpy as np
 
 from tensorserve.kernels.arrays import Array, DType
 from tensorserve.kernels.cancellation import check_cancelled
-from tensorserve.kernels.contraction.complex_numbers import turned
 from tensorserve.kernels.contraction.cuts import (
     Cut,
     CutSearch,
@@ -41,15 +40,6 @@ def _axes(source: str, target: str) -> tuple[int, ...]:
     return tuple(map(source.index, target))
 
 
-def _take(values: Values, port: Port) -> Array:
-    array = values.pop(port.slot)
-    return array[None] if port.turn and port.turn.doubles else array
-
-
-def _fed(staged: Array, port: Port) -> Array:
-    return (turned(staged, port.staged) if port.turn else packed(staged)).reshape(port.shape)
-
-
 def _shared_nanoseconds(steps: Sequence[PairStep], context: Context) -> float:
     """What ONNX Runtime's own threads would divide among them."""
     shared, sizes = 0.0, context.sizes
@@ -71,7 +61,9 @@ class JoinedSteps:
         lowered = lower(steps, context)
         run = whole_run(_shared_nanoseconds(steps, context), context.target.threads)
         self._program, self._threaded = lowered.program, run is Run.THREADED
-        self._inputs = [(port, _axes(port.stored, port.staged)) for port in lowered.inputs]
+        self._inputs = [
+            (port.slot, _axes(port.stored, port.staged), port.shape) for port in lowered.inputs
+        ]
         self._outputs = [
             (
                 port.slot,
@@ -82,7 +74,10 @@ class JoinedSteps:
         ]
 
     def run(self, runtime: Runtime, values: Values) -> None:
-        inputs = [_fed(_take(values, port).transpose(axes), port) for port, axes in self._inputs]
+        inputs = [
+            packed(values.pop(slot).transpose(axes)).reshape(shape)
+            for slot, axes, shape in self._inputs
+        ]
         products = runtime.run(self._program, *inputs, threaded=self._threaded)
         for product, (slot, shape, axes) in zip(products, self._outputs, strict=True):
             staged = product.reshape(shape)
@@ -141,14 +136,14 @@ class TiledStep:
         self._staged_axes = _axes("?" + result, "?" + cut.step.choice.product_move.staged)
 
     def run(self, runtime: Runtime, values: Values) -> None:
-        operands = [self._stage(_take(values, port), port) for port in self._inputs]
+        operands = [self._stage(values.pop(port.slot), port) for port in self._inputs]
         out = np.empty((self._partial_sums, *self._shape), self._dtype)
         products = out.transpose(self._staged_axes)
 
         def run_piece(piece: _Piece) -> None:
             program, ports, [output] = piece.lowered
             inputs = [
-                _fed(operand[source], port)
+                packed(operand[source]).reshape(port.shape)
                 for operand, source, port in zip(operands, piece.sources, ports, strict=True)
             ]
             if (part := products[piece.target]).flags.c_contiguous:

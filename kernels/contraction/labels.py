@@ -6,10 +6,6 @@ from collections.abc import Container, Iterator, Mapping
 
 GAP = "|"
 """Among a tensor's labels, where its memory is not contiguous."""
-PARTS = "#"
-"""The axis of a complex tensor's real and imaginary parts. No equation can have this label."""
-TURNS = "*"
-"""The axis along which a complex product is a real sum."""
 
 
 def among(labels: str, wanted: str) -> str:

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from tensorserve.kernels.arrays import Shape
 from tensorserve.kernels.contraction.arrangements import Factor
-from tensorserve.kernels.contraction.complex_numbers import Turn, turned_in_graph
-from tensorserve.kernels.contraction.labels import TURNS, shared_runs, without
+from tensorserve.kernels.contraction.labels import shared_runs, without
 from tensorserve.kernels.contraction.moves import Move
 from tensorserve.kernels.contraction.number_types import narrow
 from tensorserve.kernels.contraction.plan import ONES, Context, PairStep
@@ -23,8 +22,6 @@ class Port(NamedTuple):
     """The order of its labels outside the graph, and at the graph's edge."""
     shape: Shape
     """At the graph's edge, where neighbouring labels are merged."""
-    turn: Turn | None = None
-    """Where NumPy turns the tensor before it enters."""
 
 
 class Lowered(NamedTuple):
@@ -98,17 +95,14 @@ class _Lowering:
         shape = tuple([self.sizes[group] if group[:1] in term else 1 for group in factor.groups])
         if slot == ONES:
             return Tensor(ones(self.graph, shape, self.compute), shape)
-        turn = step.turn_of(factor.operand)
-        if turn and not move.copies:
-            tensor = self._turn(slot, turn)
-        elif slot in self.made:
+        if slot in self.made:
             tensor = self.made.pop(slot)
         else:
             staged = shape
             if move.staged != move.used:
                 first = _waypoint(move.staged, move.used, self.target.max_rank)
                 staged = self.sizes.shape(tuple(_groups(move.staged, first)))
-            self.inputs.append(Port(slot, turn.stored if turn else term, move.staged, staged, turn))
+            self.inputs.append(Port(slot, term, move.staged, staged))
             tensor = Tensor(self.graph.input(self.dtypes[slot]), staged)
         tensor = self._reshape(self._transpose(tensor, move.staged, move.used), shape)
         value = self.graph.cast(tensor.value, self.compute)
@@ -116,16 +110,6 @@ class _Lowering:
             rows = self.graph.constant(self.sizes.shape(factor.groups[-2:]))
             value = self.graph.op("Expand", value, rows)
         return Tensor(value, shape)
-
-    def _turn(self, slot: int, turn: Turn) -> Tensor:
-        if slot in self.made:
-            value = self.made.pop(slot).value
-        else:
-            term = turn.stored[turn.doubles :]
-            self.inputs.append(Port(slot, term, term, (self.sizes[term],)))
-            value = self.graph.input(self.dtypes[slot])
-        shape = self.sizes.shape(turn.stored.partition(TURNS))
-        return Tensor(turned_in_graph(self.graph, value, turn, self.sizes), shape)
 
     def _transpose(self, tensor: Tensor, source: str, target: str) -> Tensor:
         while source != target:

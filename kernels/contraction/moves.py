@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorserve.kernels.arrays import Array, DType
-from tensorserve.kernels.contraction.labels import GAP, PARTS, TURNS, Sizes, without
+from tensorserve.kernels.contraction.labels import GAP, Sizes
 from tensorserve.kernels.runtime import costs
 from tensorserve.kernels.runtime.costs import contraction as tuning
 
@@ -93,19 +93,6 @@ def cheapest_move(stored: str, used: str, sizes: Sizes, dtype: DType, storing: b
     )
     swap = Move(staged, used, staged != stored, sizes[outer], time)
     return swap if time < copy.nanoseconds else copy
-
-
-def turning_move(stored: str, used: str, sizes: Sizes, dtype: DType) -> Move:
-    """One half of a turned tensor is copied, and the other is filled a part at a time."""
-    source, target = without(stored, TURNS + PARTS), used.rstrip(TURNS + PARTS)
-    time = tuning.TURN_CALL + sizes[used] / 2 * tuning.TURNED_PART
-    if source:
-        is_wide = stored[-1] == used[-1] == PARTS
-        element = _WIDE[2 * dtype.itemsize] if is_wide else dtype
-        time += _copy_time(GAP + source, target, sizes, element) * (1 if is_wide else 2)
-        run = target.rpartition(TURNS)[2].rpartition(PARTS)[2]
-        time += sizes[used] / 2 * costs.COPY_LOOP / sizes[run]
-    return Move(used, used, True, 0, time)
 
 
 def move_in_graph(stored: str, used: str, sizes: Sizes, dtype: DType) -> Move:

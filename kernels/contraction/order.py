@@ -33,6 +33,8 @@ class Join(NamedTuple):
 
     first: int
     second: int
+    sizes: tuple[int, int, int]
+    """The elements of the two, and of their result."""
     axes: int
     """Of the two together."""
 
@@ -52,6 +54,7 @@ class _Joiner:
         self._uses = uses = Counter("".join(terms) + output)
         # What only one operand has is summed before any join.
         self._tensors = [frozenset([c for c in term if uses[c] > 1]) for term in terms]
+        self._elements = list(map(self._count, self._tensors))
         self.joins: list[Join] = []
 
     def join_all(self, numbers: Sequence[int]) -> int:
@@ -75,10 +78,15 @@ class _Joiner:
         self._uses.subtract(left & right)
         result = frozenset([label for label in left | right if self._uses[label] > 1])
         self._tensors.append(result)
-        if math.prod([self._lengths[label] for label in result]) > MOST_ELEMENTS:
-            raise TooLargeError
-        self.joins.append(Join(first, second, len(left) + len(right)))
+        self._elements.append(self._count(result))
+        sizes = self._elements[first], self._elements[second], self._elements[-1]
+        self.joins.append(Join(first, second, sizes, len(left) + len(right)))
         return len(self._tensors) - 1
+
+    def _count(self, labels: _Labels) -> int:
+        if (elements := math.prod([self._lengths[label] for label in labels])) > MOST_ELEMENTS:
+            raise TooLargeError
+        return elements
 
 
 def _take(live: list[int], places: Sequence[int]) -> list[int]:
@@ -112,7 +120,8 @@ def _search(
 def order_network(terms: Sequence[str], output: str, sizes: Sizes, path: Path | None) -> Network:
     """A `path` must be complete. Where it joins more than two at once, those are ordered here."""
     if len(terms) <= 2 and max(sizes.shape((*terms, output))) <= MOST_ELEMENTS:
-        joins = [Join(0, 1, len("".join(terms)))]
+        pair = (sizes[terms[0]], sizes[terms[-1]], sizes[output])
+        joins = [Join(0, 1, pair, len("".join(terms)))]
         return Network(terms, output, sizes, joins[: len(terms) - 1])
     if max(sizes.shape(tuple(terms))) > MOST_ELEMENTS:
         raise TooLargeError

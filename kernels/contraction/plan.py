@@ -1,21 +1,18 @@
 """The steps that contract a network, each with its arrangement."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from tensorserve.kernels.arrays import DType
 from tensorserve.kernels.cancellation import check_cancelled
 from tensorserve.kernels.contraction.arrangements import Choice, Pair
-from tensorserve.kernels.contraction.complex_numbers import Turn, turning
-from tensorserve.kernels.contraction.labels import PARTS, TURNS, Sizes, among, runs_among, without
+from tensorserve.kernels.contraction.labels import Sizes, among, runs_among, without
 from tensorserve.kernels.contraction.order import Network
 from tensorserve.kernels.runtime import Target
 from tensorserve.kernels.runtime.costs import contraction as tuning
 
 ONES = -1
 """In place of an operand: a tensor of ones, which makes a sum one more contraction."""
-_Live: TypeAlias = tuple[tuple[int, str], ...]
-"""The slot and term of each tensor still to be used."""
 
 
 class PairStep(NamedTuple):
@@ -29,10 +26,6 @@ class PairStep(NamedTuple):
     choice: Choice
     work: int
     """Floating-point operations."""
-    turn: Turn | None = None
-
-    def turn_of(self, operand: int) -> Turn | None:
-        return self.turn if self.turn and self.turn.operand == operand else None
 
     @property
     def summed(self) -> str:
@@ -55,7 +48,8 @@ class Context(NamedTuple):
 class _Draft(NamedTuple):
     """The start of a plan."""
 
-    live: _Live
+    live: tuple[tuple[int, str], ...]
+    """The slot and term of each tensor still to be used."""
     steps: tuple[PairStep, ...] = ()
     nanoseconds: float = 0
 
@@ -74,47 +68,19 @@ class _Planner(NamedTuple):
         (left, left_term), (right, right_term) = draft.live[first], draft.live[second]
         rest = tuple([each for each in draft.live if each[0] not in (left, right)])
         kept = among(left_term + without(right_term, left_term), self._needed(rest))
-        terms, slots = (left_term, right_term), (left, right)
-        if PARTS in left_term and PARTS in right_term:
-            return self._complex_products(draft, rest, slots, terms, kept)
-        return self._products(draft, rest, slots, self._pair(terms, kept, bool(rest)))
-
-    def _complex_products(
-        self, draft: _Draft, rest: _Live, slots: tuple[int, int], terms: tuple[str, str], kept: str
-    ) -> Iterator[_Draft]:
-        """A turn doubles one of the three tensors, so it goes with a small one."""
-        lesser = int(self.sizes[terms[1]] <= self.sizes[terms[0]])
-        small, large = self.sizes[terms[lesser]], self.sizes[terms[1 - lesser]]
-        if tuning.TURNED_PRODUCT_SHRINKAGE * self.sizes[kept] < (large if self.searches else small):
-            apart = terms[lesser].replace(PARTS, TURNS)
-            pair = self._pair(
-                (terms[0], apart) if lesser else (apart, terms[1]), kept + TURNS, True
-            )
-            for begun in self._extend(draft, rest, len(rest), slots, pair):
-                yield self.sum(begun, len(rest), TURNS, Turn(0, begun.live[-1][1], False))
-            if not self.searches:
-                return
-        either = self.searches and large <= tuning.TURNED_FACTOR_GROWTH * small
-        for operand in (lesser, 1 - lesser)[: 1 + either]:
-            real, turn = turning(terms, operand, kept)
-            pair = self._pair(real, kept, bool(rest), turn=turn)
-            yield from self._products(draft, rest, slots, pair)
-
-    def _products(
-        self, draft: _Draft, rest: _Live, slots: tuple[int, int], pair: Pair
-    ) -> Iterator[_Draft]:
-        drafts = self._extend(draft, rest, len(rest), slots, pair)
+        pair = self._pair((left_term, right_term), kept, bool(rest))
+        drafts = self._extend(draft, rest, len(rest), (left, right), pair)
         yield from drafts
         if not self.searches:
             return
         # Summing only some axes now, and the rest after, can save a copy.
         moves = drafts[0].steps[-1].choice.moving_nanoseconds
         for run in runs_among(pair.large, pair.summed) if moves else []:
-            more = pair.kept + without(pair.summed, run)
+            more = kept + without(pair.summed, run)
             shrinks = tuning.PARTIAL_SUM_SHRINKAGE * self.sizes[more] <= self.sizes[pair.large]
             if run != pair.summed and shrinks:
-                partial = self._pair(pair.terms, more, bool(rest), turn=pair.turn)
-                begun = self._extend(draft, rest, len(rest), slots, partial)[0]
+                partial = self._pair(pair.terms, more, bool(rest))
+                begun = self._extend(draft, rest, len(rest), (left, right), partial)[0]
                 yield self.sum_own_labels(begun, len(rest))
 
     def sum_own_labels(self, draft: _Draft, place: int) -> _Draft:
@@ -126,30 +92,25 @@ class _Planner(NamedTuple):
         longest = max(runs, key=self.sizes.__getitem__) if self.searches else "".join(runs)
         return self.sum_own_labels(self.sum(draft, place, longest), place)
 
-    def sum(self, draft: _Draft, place: int, labels: str, turn: Turn | None = None) -> _Draft:
+    def sum(self, draft: _Draft, place: int, labels: str) -> _Draft:
         (slot, term), rest = draft.live[place], _drop(draft.live, place)
-        pair = self._pair((term, labels), without(term, labels), bool(rest), bool(labels), turn)
+        pair = self._pair((term, labels), without(term, labels), bool(rest), bool(labels))
         return self._extend(draft, rest, place, (slot, ONES), pair)[0]
 
     def _needed(self, others: Iterable[tuple[int, str]]) -> str:
         return self.output + "".join([term for _, term in others])
 
     def _pair(
-        self,
-        terms: tuple[str, str],
-        kept: str,
-        others_left: bool,
-        only_sums: bool = False,
-        turn: Turn | None = None,
+        self, terms: tuple[str, str], kept: str, others_left: bool, only_sums: bool = False
     ) -> Pair:
         last = not others_left and len(kept) == len(self.output)
         kept = self.output if last else kept
-        return Pair(terms, kept, last, self.sizes, self.dtype, self.target, only_sums, turn=turn)
+        return Pair(terms, kept, last, self.sizes, self.dtype, self.target, only_sums)
 
     def _extend(
         self,
         draft: _Draft,
-        rest: _Live,
+        rest: tuple[tuple[int, str], ...],
         place: int,
         operands: tuple[int, int],
         pair: Pair,
@@ -161,15 +122,13 @@ class _Planner(NamedTuple):
         drafts = []
         for choice in pair.cheapest()[: tuning.DRAFTS] if self.searches else [pair.direct()]:
             result = pair.kept if pair.ordered else "".join(choice.arrangement.product)
-            step = PairStep(operands, slot, pair.terms, result, choice, work, pair.turn)
+            steps = *draft.steps, PairStep(operands, slot, pair.terms, result, choice, work)
             live = *rest[:place], (slot, result), *rest[place:]
-            drafts.append(
-                _Draft(live, (*draft.steps, step), draft.nanoseconds + choice.nanoseconds)
-            )
+            drafts.append(_Draft(live, steps, draft.nanoseconds + choice.nanoseconds))
         return drafts
 
 
-def _drop(live: _Live, place: int) -> _Live:
+def _drop(live: tuple[tuple[int, str], ...], place: int) -> tuple[tuple[int, str], ...]:
     return live[:place] + live[place + 1 :]
 
 

@@ -52,8 +52,7 @@ class Route:
 
     def largest_elements(self) -> int:
         """Padding a long sum adds less than one part in a thousand."""
-        factors = tuple([term for step in self.steps for term in step.terms])
-        largest = max(*self._context.sizes.shape(factors), *self.made)
+        largest = max(*self._context.sizes.shape(tuple(self._terms)), *self.made)
         return largest + largest // 1000
 
     def _held_elements(self) -> int:

@@ -15,10 +15,6 @@ LONG_STRIDED_RUN: Threshold = 1024
 """The elements in such a run."""
 ALIASED_COPY: Fitted = 1.8
 """Instead, when the stride is a multiple of `ALIASED_STRIDE`."""
-TURN_CALL: Fitted = 4000
-"""More than a copy, for multiplying half of a complex tensor by i."""
-TURNED_PART: Fitted = 0.4
-"""Writing one real or imaginary part of that half."""
 
 # Transposing stacks of matrices with ONNX Runtime.
 THREADED_SWAP_MATRIX: Fitted = 650
@@ -39,10 +35,8 @@ SCAN_NODES: Threshold = 12
 """The fixed part of that, in nodes."""
 INTEGER_WORK: Threshold = 8
 """The floating-point operations that one on integers counts as."""
-TURNED_PRODUCT_SHRINKAGE: Threshold = 4
-"""A complex product may be turned in place of a factor if it is this many times smaller."""
-TURNED_FACTOR_GROWTH: Threshold = 4
-"""The larger factor may be turned if it is at most this many times the smaller."""
+TABLE_LAST_SHRINKAGE: Threshold = 4
+"""A complex product's parts are combined afterwards if it is this much smaller than its factors."""
 
 # Searching for an order and for arrangements.
 EXHAUSTIVE_OPERANDS: Threshold = 4
