@@ -25,9 +25,14 @@ from tests.processes import ROOT
 RATIOS = Path(__file__).parent / "ratios.json"
 """The latest speed-ups, so that the chart stays whole when only some sections are run."""
 COMPARISONS = {name: partial(kernels.run_suite, name) for name in kernels.SUITES}
-COMPARISONS |= {"waveflow": waveflow.run, "serving": serving.run, "resnet": serving.resnet}
+COMPARISONS |= waveflow.COMPARISONS | {"serving": serving.run, "resnet": serving.resnet}
 COMPARISONS |= {"generation": generation.run}
-SCENARIOS = scenarios.SCENARIOS | user_models.SCENARIOS | {"pool_memory": pool_memory.run}
+SCENARIOS = (
+    scenarios.SCENARIOS
+    | waveflow.SCENARIOS
+    | user_models.SCENARIOS
+    | {"pool_memory": pool_memory.run}
+)
 SCENARIOS |= load.SCENARIOS
 SCENARIOS["large_json"] = large_json.run
 

@@ -3,6 +3,8 @@
 Its state dict has the names and shapes of `weights.safetensors`.
 """
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -56,6 +58,18 @@ class Flow(nn.Module):
         return tuple(self.output_proj(total).chunk(2, dim=1))
 
 
+def invert_flow(
+    flow: Callable[..., Sequence[Tensor]], z: Tensor, conditions: Sequence[Tensor]
+) -> Tensor:
+    """Undo one flow, a row at a time."""
+    noise = z.split(1, dim=2)
+    rows, caches = [noise[0]], [None] * LAYERS
+    for row in range(1, len(noise)):
+        log_scale, shift = flow(rows[-1], conditions[row], caches)
+        rows.append((noise[row] - shift) * (-log_scale).exp())
+    return torch.cat(rows, dim=2)
+
+
 class WaveFlow(nn.Module):
     def __init__(self, config: WaveFlowConfig) -> None:
         super().__init__()
@@ -68,7 +82,7 @@ class WaveFlow(nn.Module):
 
     def encode(self, audio: Tensor, mel: Tensor) -> tuple[Tensor, Tensor]:
         """z and each item's log-determinant."""
-        x, condition = self._fold(audio, mel)
+        x, condition = self.fold(audio, mel)
         log_det = audio.new_zeros(len(audio))
         for index, flow in enumerate(self.decoder):
             log_scale, shift = flow(x[:, :, :-1], condition[:, :, 1:], [None] * LAYERS)
@@ -79,21 +93,22 @@ class WaveFlow(nn.Module):
         return x.transpose(2, 3).flatten(1), log_det
 
     def synthesize(self, mel: Tensor, z: Tensor) -> Tensor:
-        x, condition = self._fold(z, mel)
+        return self.invert(*self.fold(z, mel))
+
+    def invert(
+        self, x: Tensor, condition: Tensor, undo: Callable[..., Tensor] = invert_flow
+    ) -> Tensor:
+        """From folded noise to audio. `undo` may be a compiled stand-in for `invert_flow`."""
         conditions = [row.contiguous() for row in condition.split(1, dim=2)]
         for index in range(len(self.decoder)):
             conditions = [conditions[row] for row in self.layout.permutation(index)]
         for index, flow in reversed(list(enumerate(self.decoder))):
             order = self.layout.permutation(index)
-            noise, conditions = x[:, :, order].split(1, dim=2), [conditions[row] for row in order]
-            rows, caches = [noise[0]], [None] * LAYERS
-            for row in range(1, self.layout.n_group):
-                log_scale, shift = flow(rows[-1], conditions[row], caches)
-                rows.append((noise[row] - shift) * (-log_scale).exp())
-            x = torch.cat(rows, dim=2)
+            conditions = [conditions[row] for row in order]
+            x = undo(flow, x[:, :, order], conditions)
         return x.transpose(2, 3).flatten(1)
 
-    def _fold(self, signal: Tensor, mel: Tensor) -> tuple[Tensor, Tensor]:
+    def fold(self, signal: Tensor, mel: Tensor) -> tuple[Tensor, Tensor]:
         condition = mel[:, None]
         for stage in self.encoder:
             condition = functional.leaky_relu(stage(condition), LEAKY_SLOPE)

@@ -47,7 +47,7 @@ def test_int8_speech_is_near_float32s_whole_and_streamed(speech):
     streamed = np.concatenate(list(voice.stream(speech.mel, seed=0, precision="int8")))
     assert 25 < decibels(exact, whole) < 60
     assert 25 < decibels(exact, streamed) < 60
-    assert decibels(whole, streamed) > 30
+    assert decibels(whole, streamed) > 40
 
 
 @pytest.mark.parametrize("samples", [5000, 5001, 5120])
