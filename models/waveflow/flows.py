@@ -65,7 +65,7 @@ class Flows:
         with self._quantizing:
             if self._quantized is None:
                 draw = np.random.default_rng(0)
-                mel = extreme_mels(self._config.data, _PROBE_SAMPLES, draw, self.runtime)
+                mel = extreme_mels(self._config.data, _PROBE_SAMPLES, draw)
                 z = draw.normal(0, self._config.model.sigma, (len(mel), _PROBE_SAMPLES))
                 self._quantized = QuantizedFlows(self._flows, mel, self._fold(z.astype(np.float32)))
             return self._quantized
