@@ -51,4 +51,6 @@ class RuntimeConfig(BaseModel):
         gt=0,
         description="Most working memory for one call. Default: 40% of the memory limit.",
     )
-    max_decode_steps: int = Field(4096, ge=1, description="Largest `max_step_num` or `max_new_tokens`.")
+    max_decode_steps: int = Field(
+        4096, ge=1, description="Largest `max_step_num` or `max_new_tokens`."
+    )
