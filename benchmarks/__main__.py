@@ -24,17 +24,21 @@ from tests.processes import ROOT
 
 RATIOS = Path(__file__).parent / "ratios.json"
 """The latest speed-ups, so that the chart stays whole when only some sections are run."""
-COMPARISONS = {name: partial(kernels.run_suite, name) for name in kernels.SUITES}
-COMPARISONS |= waveflow.COMPARISONS | {"serving": serving.run, "resnet": serving.resnet}
-COMPARISONS |= {"generation": generation.run}
-SCENARIOS = (
-    scenarios.SCENARIOS
-    | waveflow.SCENARIOS
-    | user_models.SCENARIOS
-    | {"pool_memory": pool_memory.run}
-)
-SCENARIOS |= load.SCENARIOS
-SCENARIOS["large_json"] = large_json.run
+COMPARISONS = {
+    **{name: partial(kernels.run_suite, name) for name in kernels.SUITES},
+    **waveflow.COMPARISONS,
+    "serving": serving.run,
+    "resnet": serving.resnet,
+    "generation": generation.run,
+}
+SCENARIOS = {
+    **scenarios.SCENARIOS,
+    **waveflow.SCENARIOS,
+    **user_models.SCENARIOS,
+    **load.SCENARIOS,
+    "pool_memory": pool_memory.run,
+    "large_json": large_json.run,
+}
 
 
 def draw_chart(ratios: dict[str, dict[str, float]]) -> None:
@@ -44,7 +48,7 @@ def draw_chart(ratios: dict[str, dict[str, float]]) -> None:
         f"{section} over {rival}": ratio
         for section, each in ratios.items()
         for rival, ratio in each.items()
-        if not section.endswith("_varied") and not rival.startswith("fast")
+        if section not in kernels.SUITES or rival == kernels.BEST
     }
     figure = Figure(figsize=(9, 0.3 * len(bars) + 0.8), layout="constrained")
     axes = figure.subplots()
@@ -55,9 +59,10 @@ def draw_chart(ratios: dict[str, dict[str, float]]) -> None:
     axes.set(
         xscale="log",
         xlabel="Speed-up of tensorserve",
-        xlim=(min(0.9, *bars.values()), 1.5 * max(bars.values())),
+        xlim=(0.75 * min(1, *bars.values()), 1.5 * max(bars.values())),
     )
-    axes.set_xticks([1, 2, 5, 10, 20], ["1x", "2x", "5x", "10x", "20x"])
+    axes.set_xticks([0.5, 1, 2, 5], ["0.5x", "1x", "2x", "5x"])
+    axes.minorticks_off()
     axes.axvline(2, color="grey", linestyle=":")
     axes.invert_yaxis()
     figure.savefig(ROOT / "docs" / "performance.png", dpi=90)

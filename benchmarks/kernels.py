@@ -16,6 +16,7 @@ from tensorserve.kernels.runtime import get_runtime
 from tests.makers import one_node_model
 
 OURS = "tensorserve"
+BEST = "the best of each case"
 ALLOWANCE_SECONDS = 20e-6
 ROUNDS = 3
 SLOW_SECONDS = 0.25
@@ -181,7 +182,7 @@ def run_suite(name: str) -> tuple[str, dict[str, float]]:
 
     rivals = {peer: [peer] for peer in names[1:]}
     rivals |= {rival: peers for rival, peers in PAIRS.items() if set(peers) <= set(names)}
-    rivals["the best of each case"] = names[1:]
+    rivals[BEST] = names[1:]
     summary = []
     for rival, peers in rivals.items():
         pairs = [

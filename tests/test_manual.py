@@ -67,7 +67,16 @@ def test_every_setting_is_documented():
     )
 
 
+def _exists(file, anchor):
+    if not (anchor and file.exists()):
+        return file.exists()
+    headings = re.findall(r"^#+ (.*)", file.read_text().lower(), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    assert [
+        link for link in links if not _exists(page.parent / (link[0] or page.name), link[1])
+    ] == []
