@@ -22,7 +22,6 @@ from tensorserve.kernels.runtime.tensors import (
     DeviceTensor,
     Tensor,
     host_array,
-    host_value,
     to_host,
 )
 
@@ -143,20 +142,12 @@ class GpuSession(Session):
         options: ort.RunOptions | None = None,
     ) -> list[Tensor]:
         device = self._device
+        places = dict.fromkeys(resident, (device.name, device.index))
 
         def run() -> list[Tensor]:
-            binding = self.onnx.io_binding()
-            for name, x in feeds.items():
-                value = x.value if isinstance(x, DeviceTensor) else host_value(x)
-                binding.bind_ortvalue_input(name, value)
-            for name in outputs:
-                binding.bind_output(name, *(device.name, device.index) if name in resident else ())
-            self.onnx.run_with_iobinding(binding, options)
-            # Each output keeps its binding alive, and with it whatever is still bound.
-            binding.clear_binding_inputs()
             return [
                 host_array(value) if value.device_name() == "cpu" else device.wrap(value)
-                for value in binding.get_outputs()
+                for value in self._run_values(outputs, feeds, places, options)
             ]
 
         return device.attempt(run)

@@ -7,7 +7,7 @@ import onnxruntime as ort
 
 from tensorserve.kernels.arrays import Array, Shape
 from tensorserve.kernels.runtime.faults import explain
-from tensorserve.kernels.runtime.tensors import Tensor, host_array, host_value
+from tensorserve.kernels.runtime.tensors import DeviceTensor, Tensor, host_array, host_value
 
 Feeds: TypeAlias = Mapping[Any, Any]
 """Tensors by name. Arrays must be contiguous."""
@@ -40,16 +40,28 @@ class Session:
     ) -> list[Tensor]:
         """Leaves the `resident` outputs on the device. Takes bfloat16, but no strings."""
         try:
-            binding = self.onnx.io_binding()
-            for name, array in feeds.items():
-                binding.bind_ortvalue_input(name, host_value(array))
-            for name in outputs:
-                binding.bind_output(name)
-            self.onnx.run_with_iobinding(binding, options)
-            binding.clear_binding_inputs()
-            return [host_array(value) for value in binding.get_outputs()]
+            return list(map(host_array, self._run_values(outputs, feeds, {}, options)))
         except Exception as error:
             raise explain(error) from None
+
+    def _run_values(
+        self,
+        outputs: Sequence[str],
+        feeds: Feeds,
+        places: Mapping[str, tuple[str, int]],
+        options: ort.RunOptions | None,
+    ) -> list[ort.OrtValue]:
+        """`places` has the device and its index for each output that is not to come to the host."""
+        binding = self.onnx.io_binding()
+        for name, x in feeds.items():
+            value = x.value if isinstance(x, DeviceTensor) else host_value(x)
+            binding.bind_ortvalue_input(name, value)
+        for name in outputs:
+            binding.bind_output(name, *places.get(name, ()))
+        self.onnx.run_with_iobinding(binding, options)
+        # Each output keeps its binding alive, and with it whatever is still bound.
+        binding.clear_binding_inputs()
+        return list(binding.get_outputs())
 
     def run_into(
         self, outputs: Sequence[str], feeds: Feeds, out: Array, shape: Shape
